@@ -1,0 +1,1 @@
+"""Configuration, errors and the records that cross package boundaries. Nothing here imports torch."""

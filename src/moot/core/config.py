@@ -1,0 +1,57 @@
+"""The engine's options. Each field is a keyword of `moot.LLM` and, with dashes, a command-line flag."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, get_args, get_origin
+
+from moot.core.errors import ConfigError
+
+PAGE_TOKENS = 16
+"""Tokens in one page of the KV cache, which is also the granularity of prefix hits."""
+
+IsqType = Literal["nvfp4", "fp8", "q8_0"]
+
+
+def option(default: Any, text: str) -> Any:
+    """A dataclass field whose help text the command line shows."""
+    return field(default=default, metadata={"help": text})
+
+
+def choices(annotation: Any) -> tuple[str, ...]:
+    """The values that a `Literal` or optional `Literal` allows; empty for any other type."""
+    if get_origin(annotation) is Literal:
+        return get_args(annotation)
+    return tuple(value for member in get_args(annotation) for value in choices(member))
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    model: str = field(metadata={"help": "a folder, or a Hugging Face name"})
+    revision: str | None = option(None, "the branch, tag or commit of a Hugging Face model")
+    tokenizer: str | None = option(None, "take the tokenizer and chat template from this folder or name")
+    load_format: Literal["auto", "dummy"] = option("auto", "dummy makes random weights from config.json")
+    isq: IsqType | None = option(None, "quantize a plain checkpoint while loading")
+    device: Literal["auto", "cuda", "cpu"] = option("auto", "auto takes the GPU if there is one")
+    dtype: Literal["auto", "bfloat16", "float16"] = option(
+        "auto", "the 16-bit type of the KV cache and, on a GPU, of matmul inputs"
+    )
+    kv_cache_dtype: Literal["auto", "fp8"] = option("auto", "fp8 halves the KV cache")
+    max_model_len: int | None = option(None, "tokens of prompt plus reply (default: the longest that fits)")
+    max_num_seqs: int = option(32, "requests that run at once; others queue")
+    max_num_batched_tokens: int | None = option(
+        None, "prompt tokens in one step (default: 8192 on a GPU, 256 on the CPU)"
+    )
+    gpu_memory_utilization: float = option(0.9, "the share of the GPU's memory that moot may use in all")
+    kv_cache_memory_bytes: int | None = option(None, "the size of the KV cache (default: what is left)")
+    enable_prefix_caching: bool = option(True, "reuse the computed start of earlier prompts")
+    threads: int | None = option(None, "threads of the CPU kernels (default: the cores available)")
+
+    def __post_init__(self) -> None:
+        for spec in fields(self):
+            value, allowed = getattr(self, spec.name), choices(spec.type)
+            flag = "--" + spec.name.replace("_", "-")
+            if allowed and value is not None and value not in allowed:
+                raise ConfigError(f"{flag} cannot be {value!r}; choose from {', '.join(allowed)}")
+            if type(value) is int and value < 1:
+                raise ConfigError(f"{flag} is {value}; give a positive number")
+        if not 0 < self.gpu_memory_utilization <= 1:
+            raise ConfigError("--gpu-memory-utilization is a share; give a number above 0 and at most 1")

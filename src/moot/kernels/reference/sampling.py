@@ -1,0 +1,61 @@
+"""Sampling by the Gumbel-max rule, with noise that is a function of seed, choice, position and token."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moot.kernels.records import NOT_FINITE, Batch, SamplerState
+
+
+def gumbel_noise(key: int, position: int, vocab_size: int) -> Tensor:
+    """For token t, from output number `position * 2^32 + t` of SplitMix64 started at `key`."""
+    counter = np.uint64(position << 32) + np.arange(vocab_size, dtype=np.uint64)
+    z = np.uint64(key % 2**64) + counter * np.uint64(0x9E3779B97F4A7C15)
+    z = (z ^ (z >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> 27)) * np.uint64(0x94D049BB133111EB)
+    # The winners are the draws near 0, where float32 is finest: even a token of p = 1e-9 gets its due.
+    uniform = (((z >> 24) | 1).astype(np.float32) * np.float32(2.0**-40)).clip(max=1 - 2.0**-24)
+    return torch.from_numpy(-np.log(-np.log1p(-uniform)))
+
+
+def _pick(logits: Tensor, state: SamplerState, slot: int, position: int, mask: Tensor | None) -> int:
+    temperature, top_k, top_p, min_p, presence, frequency, repetition, adjusts = state.settings[slot].tolist()
+    if not logits.isfinite().all():
+        return NOT_FINITE
+    if adjusts:
+        seen, counts = state.seen[slot], state.seen[slot] // 2
+        logits = logits + state.bias[slot]
+        repeated = torch.where(logits > 0, logits / repetition, logits * repetition)
+        logits = torch.where(seen > 0, repeated, logits) - frequency * counts - presence * (counts > 0)
+    if mask is not None:
+        tokens = torch.arange(len(logits), device=logits.device)
+        logits = logits.masked_fill((mask[tokens // 8] >> tokens % 8) & 1 == 0, -math.inf)
+    if logits.max() == -math.inf:
+        return NOT_FINITE
+    if temperature == 0:
+        return int(logits.argmax())
+
+    # Each filter is a threshold on the score, so equal scores stay or go together.
+    scores = (logits - logits.max()) / temperature
+    if min_p > 0:
+        scores[scores < math.log(min_p)] = -math.inf
+    if 0 < top_k < len(scores):
+        scores[scores < scores.topk(int(top_k)).values[-1]] = -math.inf
+    if top_p < 1:
+        ranked = scores.sort(descending=True).values
+        reached = ranked.double().softmax(0).cumsum(0) >= top_p
+        scores[scores < ranked[reached][0]] = -math.inf
+    noise = gumbel_noise(int(state.keys[slot]), position, len(scores))
+    return int((scores + noise.to(scores.device)).argmax())
+
+
+def sample(logits: Tensor, state: SamplerState, batch: Batch, masks: Tensor | None) -> Tensor:
+    picks = []
+    for row, (slot, position) in enumerate(zip(batch.slots.tolist(), batch.positions.tolist(), strict=True)):
+        pick = _pick(logits[row], state, slot, position, None if masks is None else masks[row])
+        batch.token_table[slot, position + 1] = max(pick, 0)
+        state.seen[slot, max(pick, 0)] += 2
+        picks.append(pick)
+    return torch.tensor(picks, dtype=torch.int32, device=logits.device)
