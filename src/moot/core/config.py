@@ -55,3 +55,15 @@ class EngineConfig:
                 raise ConfigError(f"{flag} is {value}; give a positive number")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise ConfigError("--gpu-memory-utilization is a share; give a number above 0 and at most 1")
+
+
+@dataclass(frozen=True)
+class ChatConfig:
+    """Overrides of what the model's chat template implies."""
+
+    chat_template: str | None = option(None, "a Jinja file to use in place of the model's template")
+    default_chat_template_kwargs: dict[str, Any] | None = option(
+        None, "template variables, such as enable_thinking; a request's own come first"
+    )
+    tool_call_parser: str | None = option(None, "the tool-call dialect (default: the template's)")
+    reasoning_parser: str | None = option(None, "how reasoning is marked (default: as in the template)")
