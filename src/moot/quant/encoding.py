@@ -1,9 +1,14 @@
 """How a weight's bits become numbers: `w = tensor_scale * group_scale * code(q) - group_offset`."""
 
+import math
 from dataclasses import dataclass
 from enum import Enum
 
 import torch
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
 
 
 class Code(Enum):
@@ -43,12 +48,31 @@ class Encoding:
     def is_plain(self) -> bool:
         return self.code in PLAIN_CODES.values()
 
+    @property
+    def column_block(self) -> int:
+        """Columns can be cut at multiples of this. A two-dimensional block is cut by repeating its scale."""
+        group = self.super_size or self.group_size or 1
+        return math.lcm(math.gcd(group, 16) if self.group_rows > 1 else group, 8 // math.gcd(8, self.bits))
+
+    def nbytes(self, shape: tuple[int, ...]) -> int:
+        """The size of a matrix or a stack, without its tensor scale."""
+        *experts, rows, columns = shape
+        total = rows * ceil_div(columns * self.bits, 8)
+        if self.group_size and self.scale_dtype:
+            groups = ceil_div(rows, self.group_rows) * ceil_div(columns, self.group_size)
+            total += groups * (self.scale_dtype.itemsize + self.has_offset * (1 if self.super_size else 4))
+        if self.super_size:
+            total += rows * ceil_div(columns, self.super_size) * 2 * (1 + self.has_offset)
+        return math.prod(experts) * total
+
     def __str__(self) -> str:
         name = f"int{self.bits}" if self.code is Code.INT else self.code.value
         if self.group_size is None:
             return name
         scale = str(self.scale_dtype).removeprefix("torch.")
-        return f"{name} with a {scale} scale per {self.group_rows}x{self.group_size}"
+        parts = "scales and offsets" if self.has_offset else "scales"
+        within = f" within {self.super_size}" if self.super_size else ""
+        return f"{name} with {scale} {parts} per {self.group_rows}x{self.group_size}{within}"
 
 
 NVFP4 = Encoding(Code.E2M1, 4, group_size=16, scale_dtype=torch.float8_e4m3fn)

@@ -1,11 +1,15 @@
 """A packed weight matrix, or a stack of them with one per expert."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from moot.quant.encoding import E2M1_VALUES, Code, Encoding
+from moot.quant.bits import unpack_bits
+from moot.quant.encoding import E2M1_VALUES, Code, Encoding, ceil_div
 
 
 @dataclass(frozen=True)
@@ -21,24 +25,145 @@ class QuantTensor:
     """[ceil(N / group_rows), ceil(K / group_size)], in `encoding.scale_dtype`."""
     tensor_scale: Tensor | None = None
     """float32 [1], or [N] where rows differ: per channel, or after joining projections."""
+    group_offset: Tensor | None = None
+    """Shaped like `group_scale`. float32, or int8 under two-level scales."""
+    super_scale: Tensor | None = None
+    """float16 [N, ceil(K / super_size)]: multiplies `group_scale`."""
+    super_offset: Tensor | None = None
+    """Shaped like `super_scale`: multiplies `group_offset`."""
 
     @classmethod
     def plain(cls, values: Tensor) -> "QuantTensor":
         return cls(Encoding.plain(values.dtype), tuple(values.shape), values)
 
+    @classmethod
+    def join(cls, parts: Sequence["QuantTensor"]) -> "QuantTensor":
+        """The rows of each part in turn. They share an encoding, and each keeps its own tensor scale."""
+        if len(parts) == 1:
+            return parts[0]
+        first = parts[0]
+        *seams, rows = accumulate(part.shape[-2] for part in parts)
+        group_rows = math.gcd(first.encoding.group_rows, *seams)
+        parts = [part._regroup(group_rows, part.encoding.group_size) for part in parts]
+        joined = {name: torch.cat([part._grids()[name] for part in parts], -2) for name in first._grids()}
+        if any(part.tensor_scale is not None for part in parts):
+            joined["tensor_scale"] = torch.cat([part._row_scales() for part in parts], -1)
+        return cls(_shared_encoding(parts), (*first.shape[:-2], rows, first.shape[-1]), **joined)
+
+    @classmethod
+    def stack(cls, experts: Sequence["QuantTensor"]) -> "QuantTensor":
+        """A stack of matrices that share an encoding and a shape."""
+        first, tensors = experts[0], [expert._tensors() for expert in experts]
+        stacked = {name: torch.stack([each[name] for each in tensors]) for name in tensors[0]}
+        return cls(_shared_encoding(experts), (len(experts), *first.shape), **stacked)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._tensors().values())
+
+    def has_finite_scales(self) -> bool:
+        scales = (tensor for name, tensor in self._tensors().items() if name != "codes")
+        return all(scale.float().isfinite().all() for scale in scales)
+
+    def experts(self, start: int, stop: int) -> "QuantTensor":
+        cut = {name: tensor[start:stop] for name, tensor in self._tensors().items()}
+        return QuantTensor(self.encoding, (stop - start, *self.shape[1:]), **cut)
+
+    def rows(self, start: int, stop: int) -> "QuantTensor":
+        """Any range of rows. Where it starts inside a two-dimensional block, the blocks become shorter."""
+        whole = self._regroup(math.gcd(self.encoding.group_rows, start), self.encoding.group_size)
+        cut = {}
+        for name, tensor in whole._grids().items():
+            height = whole.encoding.group_rows if name.startswith("group") else 1
+            cut[name] = tensor.narrow(-2, start // height, ceil_div(stop - start, height)).contiguous()
+        if (scale := self.tensor_scale) is not None:
+            cut["tensor_scale"] = scale if scale.shape[-1] == 1 else scale[..., start:stop].contiguous()
+        return QuantTensor(whole.encoding, (*self.shape[:-2], stop - start, self.shape[-1]), **cut)
+
+    def columns(self, start: int, stop: int) -> "QuantTensor":
+        """A range of columns. Each end is a multiple of `encoding.column_block`, or the matrix's edge."""
+        if any(end % self.encoding.column_block and end != self.shape[-1] for end in (start, stop)):
+            raise ValueError(f"columns {start} to {stop} cut a block of {self.encoding.column_block}")
+        whole, size = self, self.encoding.group_size
+        if size and self.encoding.group_rows > 1 and start < stop:
+            whole = self._regroup(self.encoding.group_rows, math.gcd(size, start))
+        cut = {}
+        for name, tensor in whole._grids().items():
+            first, last = (whole._entries(name, end) for end in (start, stop))
+            cut[name] = tensor[..., first:last].contiguous()
+        shape = (*self.shape[:-1], stop - start)
+        return QuantTensor(whole.encoding, shape, tensor_scale=self.tensor_scale, **cut)
+
     def dequantize(self) -> Tensor:
         """The weights in float32: the definition that every kernel is checked against."""
-        rows, columns = self.shape[-2:]
-        if self.encoding.code is Code.E2M1:
-            nibbles = torch.stack([self.codes & 15, self.codes >> 4], -1).flatten(-2)[..., :columns]
-            values = torch.tensor(E2M1_VALUES, device=self.codes.device)[nibbles.int()]
-        elif self.encoding.code is Code.E4M3:
-            values = self.codes.view(torch.float8_e4m3fn).float()
-        elif self.encoding.code is Code.INT:
-            values = self.codes.view(torch.int8).float()
-        else:
-            values = self.codes.float()
-        if self.group_scale is not None and self.encoding.group_size:
-            scale = self.group_scale.float().repeat_interleave(self.encoding.group_rows, -2)[..., :rows, :]
-            values = values * scale.repeat_interleave(self.encoding.group_size, -1)[..., :columns]
-        return values if self.tensor_scale is None else values * self.tensor_scale[..., None]
+        values = self._decode()
+        if self.group_scale is not None:
+            values = values * self._spread(self.group_scale, self.super_scale)
+        if self.tensor_scale is not None:
+            values = values * self.tensor_scale[..., None]
+        if self.group_offset is not None:
+            values = values - self._spread(self.group_offset, self.super_offset)
+        return values
+
+    def _decode(self) -> Tensor:
+        bits, columns = self.encoding.bits, self.shape[-1]
+        match self.encoding.code:
+            case Code.E2M1:
+                table = torch.tensor(E2M1_VALUES, device=self.codes.device)
+                return table[unpack_bits(self.codes, bits, columns).int()]
+            case Code.E4M3:
+                return self.codes.view(torch.float8_e4m3fn).float()
+            case Code.INT:
+                raised = unpack_bits(self.codes, bits, columns) << (8 - bits)
+                return (raised.view(torch.int8) >> (8 - bits)).float()
+            case _:
+                return self.codes.float()
+
+    def _spread(self, groups: Tensor, supers: Tensor | None) -> Tensor:
+        """A group scale or offset for every weight."""
+        size = self.shape[-2:]
+        values = _repeat(groups.float(), (self.encoding.group_rows, self.encoding.group_size or 1), size)
+        if supers is None:
+            return values
+        return values * _repeat(supers.float(), (1, self.encoding.super_size or 1), size)
+
+    def _regroup(self, group_rows: int, group_size: int | None) -> "QuantTensor":
+        """The same weights in smaller groups, whose sides divide the present ones."""
+        old, new = self.encoding, replace(self.encoding, group_rows=group_rows, group_size=group_size)
+        if new == old or not old.group_size or not group_size:
+            return self
+        times = (old.group_rows // group_rows, old.group_size // group_size)
+        size = (ceil_div(self.shape[-2], group_rows), ceil_div(self.shape[-1], group_size))
+        groups = {
+            name: _repeat(t, times, size) for name, t in self._grids().items() if name.startswith("group")
+        }
+        return QuantTensor(new, self.shape, **self._tensors() | groups)
+
+    def _entries(self, name: str, columns: int) -> int:
+        """How many entries in a row of the tensor `name` cover this many columns."""
+        if name == "codes":
+            return ceil_div(columns * self.encoding.bits, 8 * self.codes.itemsize)
+        width = self.encoding.group_size if name.startswith("group") else self.encoding.super_size
+        return ceil_div(columns, width or 1)
+
+    def _row_scales(self) -> Tensor:
+        scale = torch.ones(1, device=self.codes.device) if self.tensor_scale is None else self.tensor_scale
+        return scale.expand(self.shape[:-1])
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def _grids(self) -> dict[str, Tensor]:
+        """The tensors that have both rows and columns."""
+        return {name: tensor for name, tensor in self._tensors().items() if name != "tensor_scale"}
+
+
+def _repeat(grid: Tensor, times: tuple[int, int], size: Sequence[int]) -> Tensor:
+    """Each entry repeated down and across, then cropped to `size`."""
+    return grid.repeat_interleave(times[0], -2).repeat_interleave(times[1], -1)[..., : size[0], : size[1]]
+
+
+def _shared_encoding(parts: Sequence[QuantTensor]) -> Encoding:
+    if len(encodings := {part.encoding for part in parts}) > 1:
+        raise ValueError(f"cannot combine {' and '.join(sorted(map(str, encodings)))}")
+    return parts[0].encoding

@@ -1,0 +1,121 @@
+"""The JSON files of a model's folder, read with checks. Nothing here imports torch."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any, NoReturn, TypeVar, cast
+
+from moot.core.errors import CheckpointError
+
+INDEX = "model.safetensors.index.json"
+_LFS_POINTER = b"version https://git-lfs"
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Config:
+    """A JSON object whose values are checked as they are read. null counts as absent."""
+
+    values: Mapping[str, Any]
+    origin: str
+    """Where it came from, for messages."""
+
+    @classmethod
+    def read(cls, path: Path, *, optional: bool = False) -> "Config":
+        if optional and not path.exists():
+            return cls({}, path.name)
+        check_present(path)
+        try:
+            values = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise CheckpointError(f"{path} is not JSON ({error}); mend it or download it again") from error
+        if not isinstance(values, dict):
+            raise CheckpointError(f"{path} is not a JSON object; mend it or download it again")
+        return cls(values, path.name)
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def size(self, key: str, default: int | None = None) -> int:
+        return self._get(key, default, "a positive integer", lambda value: type(value) is int and value > 0)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        def valid(value: Any) -> bool:
+            return type(value) in (int, float) and 0 < value < math.inf
+
+        return float(self._get(key, default, "a positive number", valid))
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        return self._get(key, default, "true or false", lambda value: type(value) is bool)
+
+    def text(self, key: str, default: str | None = None) -> str:
+        return self._get(key, default, "a string", lambda value: type(value) is str)
+
+    def items(self, key: str, kind: type[T]) -> list[T]:
+        """A list, of which a lone value is the short form."""
+        value = self.values[key] if key in self else []
+        items = value if isinstance(value, list) else [value]
+        if any(type(item) is not kind for item in items):
+            self.reject(key, f"a list of {kind.__name__}")
+        return items
+
+    def section(self, key: str) -> "Config":
+        values: dict[str, Any] = self._get(key, {}, "an object", lambda value: type(value) is dict)
+        return Config(values, f"{self.origin}'s {key}")
+
+    def choice(self, key: str, options: Mapping[str, T], default: str | None = None) -> T:
+        name = self.text(key, default)
+        if name not in options:
+            self.unsupported(key, ", ".join(options))
+        return options[name]
+
+    def only(self, key: str, supported: Any) -> None:
+        """Refuse a setting that is present and differs from the one value that moot implements."""
+        if key in self and self.values[key] != supported:
+            self.unsupported(key, json.dumps(supported))
+
+    def unsupported(self, key: str, supported: str) -> NoReturn:
+        raise CheckpointError(
+            f"{self.origin} has {self._quote(key)}, which moot does not implement; "
+            f"use a checkpoint with {supported}"
+        )
+
+    def reject(self, key: str, wanted: str) -> NoReturn:
+        raise CheckpointError(f"{self.origin} has {self._quote(key)}; set it to {wanted}")
+
+    def _quote(self, key: str) -> str:
+        return f"{key} {json.dumps(self.values[key]):.100}" if key in self else f"no {key}"
+
+    def _get(self, key: str, default: T | None, wanted: str, valid: Callable[[Any], bool]) -> T:
+        value = self.values[key] if key in self else default
+        if not valid(value):
+            self.reject(key, wanted)
+        return cast(T, value)
+
+
+def check_present(path: Path) -> None:
+    """Refuse a file that is missing or unreadable, or that Git left as a pointer."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+    except OSError as error:
+        raise CheckpointError(
+            f"cannot read {path} ({error.strerror}); give a complete model folder in safetensors format"
+        ) from error
+    if start == _LFS_POINTER:
+        raise CheckpointError(f"{path} is a Git LFS pointer; run `git lfs pull` in its folder")
+
+
+def shard_names(folder: Path) -> list[str]:
+    """The files that hold the weights. The index is trusted for no more than that: some omit tensors."""
+    if not (folder / INDEX).exists():
+        return ["model.safetensors"]
+    weight_map = Config.read(folder / INDEX).section("weight_map")
+    names = sorted({weight_map.text(tensor) for tensor in weight_map.values})
+    for name in names:
+        if PurePath(name).is_absolute() or ".." in PurePath(name).parts or "\0" in name:
+            raise CheckpointError(f"{INDEX} points outside the model's folder, at {name!r}; mend the index")
+    return names

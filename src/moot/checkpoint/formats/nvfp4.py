@@ -1,0 +1,35 @@
+"""NVFP4. Its two writers store the same codes and group scales, and reciprocal tensor scales."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from moot.checkpoint.base import Shape
+from moot.checkpoint.formats.reader import SCALAR, Layout, Reader, as_tensor_scale
+from moot.checkpoint.shards import Header
+from moot.quant import QuantTensor
+from moot.quant.encoding import NVFP4, ceil_div
+
+
+def recognise(parts: Mapping[str, Header], shape: Shape) -> Reader | None:
+    rows, columns = shape
+    codes = Layout(("U8",), ((rows, ceil_div(columns, 2)),))
+    groups = Layout(("F8_E4M3",), ((rows, ceil_div(columns, 16)),))
+    if "weight_global_scale" in parts:
+        layouts = {"weight_packed": codes, "weight_scale": groups, "weight_global_scale": SCALAR}
+        return Reader(NVFP4, layouts, _from_compressed_tensors)
+    if "weight_scale_2" in parts:
+        return Reader(
+            NVFP4, {"weight": codes, "weight_scale": groups, "weight_scale_2": SCALAR}, _from_modelopt
+        )
+    return None
+
+
+def _from_modelopt(shape: Shape, codes: Tensor, groups: Tensor, factor: Tensor) -> QuantTensor:
+    return QuantTensor(NVFP4, shape, codes, groups, as_tensor_scale(factor, shape))
+
+
+def _from_compressed_tensors(shape: Shape, codes: Tensor, groups: Tensor, divisor: Tensor) -> QuantTensor:
+    # An infinite divisor stays infinite, to be refused, where its reciprocal would pass for a zero.
+    factor = divisor.float().reciprocal().where(divisor.isfinite(), divisor)
+    return _from_modelopt(shape, codes, groups, factor)

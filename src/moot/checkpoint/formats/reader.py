@@ -1,0 +1,40 @@
+"""What every format provides."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from moot.checkpoint.base import Shape
+from moot.quant import Encoding, QuantTensor
+
+FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+DTYPES = FLOATS | {"F8_E4M3": torch.float8_e4m3fn, "U8": torch.uint8}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What one of a module's tensors may look like."""
+
+    dtypes: tuple[str, ...]
+    shapes: tuple[Shape, ...]
+
+    def __str__(self) -> str:
+        return f"{' or '.join(self.dtypes)} {' or '.join(str(list(shape)) for shape in self.shapes)}"
+
+
+SCALAR = Layout(tuple(FLOATS), ((), (1,), (1, 1)))
+
+
+@dataclass(frozen=True)
+class Reader:
+    encoding: Encoding
+    layouts: Mapping[str, Layout]
+    """The tensors that it takes, by suffix."""
+    convert: Callable[..., QuantTensor]
+    """From the weight's shape, (N, K) or (E, N, K), and those tensors in order. It never loses a bit."""
+
+
+def as_tensor_scale(scale: Tensor, shape: Shape) -> Tensor:
+    return scale.float().reshape(*shape[:-2], -1)

@@ -1,0 +1,137 @@
+"""A checkpoint in safetensors files: finds each module's tensors, checks them and picks their reader."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+
+import torch
+
+from moot.checkpoint import formats
+from moot.checkpoint.base import Checkpoint, Shape, Stored
+from moot.checkpoint.formats.reader import DTYPES, FLOATS, Layout, Reader
+from moot.checkpoint.shards import Header, Shards
+from moot.core.errors import CheckpointError
+from moot.quant import Encoding, QuantTensor
+from moot.quant.policy import Use
+
+_UNUSED = {
+    "input_scale",
+    "input_global_scale",
+    "activation_scale",
+    "q_scale",
+    "k_scale",
+    "v_scale",
+    "inv_freq",
+}
+"""Activations are never quantized, the FP8 cache finds its own scales, and rope follows config.json."""
+
+_STACKED = re.compile(r"(.+\.experts\.(?:gate_up|down)_proj)(?:_(?:weight_)?(\w+))?")
+_MISMATCH = "check that config.json belongs to these weights, or download them again"
+
+
+class SafetensorsCheckpoint(Checkpoint):
+    def __init__(self, shards: Shards, blocks: Collection[Shape]) -> None:
+        self._shards, self._blocks = shards, blocks
+        self._modules: dict[str, dict[str, str]] = defaultdict(dict)
+        """Module, then suffix, to the tensor's name."""
+        self._unexplained = set()
+        for name in shards.headers:
+            module, suffix = _split(name)
+            if suffix not in _UNUSED:
+                self._modules[module][suffix] = name
+                self._unexplained.add(name)
+
+    def __contains__(self, module: str) -> bool:
+        return module in self._modules
+
+    def matrix(self, module: str, shape: Shape, use: Use) -> Stored:
+        return self._find([module], shape, shape[:-2])
+
+    def stack(self, modules: Sequence[str], shape: Shape, use: Use) -> Stored:
+        return self._find(modules, (len(modules), *shape), ())
+
+    def vector(self, name: str, size: int) -> Stored:
+        header = self._claim(name, Layout(tuple(FLOATS), ((size,),)))
+        encoding = Encoding.plain(FLOATS[header.dtype])
+
+        def read(device: torch.device) -> QuantTensor:
+            return QuantTensor.plain(self._shards.read([name], device)[0])
+
+        return Stored(name, encoding, (size,), _nbytes(header), read)
+
+    def check_explained(self) -> None:
+        if self._unexplained:
+            first, *others = sorted(self._unexplained)
+            more = f" and {len(others)} more" if others else ""
+            raise CheckpointError(f"the model has no place for the tensor {first}{more}; {_MISMATCH}")
+
+    def _find(self, modules: Sequence[str], shape: Shape, leading: Shape) -> Stored:
+        """`leading` is (E,) if each stored tensor holds all the experts."""
+        first = modules[0]
+        reader = self._reader(first, shape[-2:], leading)
+        names, nbytes = {}, 0
+        for suffix, layout in reader.layouts.items():
+            names[suffix] = [self._modules.get(m, {}).get(suffix, f"{m}.{suffix}") for m in modules]
+            shapes = tuple(leading + each for each in layout.shapes)
+            header = self._claim(names[suffix][0], Layout(layout.dtypes, shapes))
+            for module, name in zip(modules[1:], names[suffix][1:], strict=True):
+                if self._shards.headers.get(name) != header:
+                    self._check_alike(first, module, shape[-2:])
+                    self._claim(name, Layout((header.dtype,), (header.shape,)))
+            self._unexplained.difference_update(names[suffix])
+            nbytes += len(modules) * _nbytes(header)
+
+        def read(device: torch.device) -> QuantTensor:
+            tensors = [self._shards.read(each, device) for each in names.values()]
+            gathered = len(shape) == 3 and not leading
+            return reader.convert(shape, *(tensor if gathered else tensor[0] for tensor in tensors))
+
+        label = first if len(modules) == 1 else f"one of {first} to {modules[-1]}"
+        return Stored(label, reader.encoding, shape, nbytes, read)
+
+    def _reader(self, module: str, shape: Shape, leading: Shape = ()) -> Reader:
+        if module not in self._modules:
+            raise CheckpointError(f"the tensor {module}.weight is missing; {_MISMATCH}")
+        headers = {suffix: self._shards.headers[name] for suffix, name in self._modules[module].items()}
+        parts = {suffix: Header(dtype, size[len(leading) :]) for suffix, (dtype, size) in headers.items()}
+        if reader := formats.recognise(parts, shape, self._blocks):
+            return reader
+        raise CheckpointError(
+            f"{module} is stored as {_listing(headers)}, which is incomplete or a format that moot does not "
+            "implement; use a whole checkpoint in bf16, f16, f32, NVFP4 or FP8"
+        )
+
+    def _check_alike(self, first: str, other: str, shape: Shape) -> None:
+        one, another = self._reader(first, shape).encoding, self._reader(other, shape).encoding
+        if one != another:
+            raise CheckpointError(
+                f"{first} is {one} but {other} is {another}; "
+                "use a checkpoint in which each projection has one format for all of a layer's experts"
+            )
+
+    def _claim(self, name: str, layout: Layout) -> Header:
+        header = self._shards.headers.get(name)
+        if header is None:
+            raise CheckpointError(f"the tensor {name} is missing; {_MISMATCH}")
+        if header.dtype not in layout.dtypes or header.shape not in layout.shapes:
+            raise CheckpointError(f"the tensor {name} is {header}, but should be {layout}; {_MISMATCH}")
+        self._unexplained.discard(name)
+        return header
+
+
+def _split(name: str) -> tuple[str, str]:
+    """Module and suffix. Stacked experts are parameters, with names such as `down_proj_scale_inv`."""
+    module, _, suffix = name.rpartition(".")
+    if module.endswith(".experts") and (stacked := _STACKED.fullmatch(name)):
+        module, rest = stacked.groups()
+        return module, "weight" if rest is None else rest if rest in _UNUSED else f"weight_{rest}"
+    return module, suffix
+
+
+def _nbytes(header: Header) -> int:
+    return math.prod(header.shape) * DTYPES[header.dtype].itemsize
+
+
+def _listing(headers: Mapping[str, Header]) -> str:
+    return ", ".join(f"{suffix} {header}" for suffix, header in sorted(headers.items()))

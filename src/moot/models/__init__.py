@@ -1,0 +1,22 @@
+"""One file per family, each with a `build` that reads the configuration and declares the weights."""
+
+from collections.abc import Callable
+
+from moot.checkpoint.files import Config
+from moot.layers.weights import Weights
+from moot.models import granite_moe, llama, qwen3, qwen3_moe
+from moot.models.base import Model
+
+ARCHITECTURES: dict[str, Callable[[Config, Weights], Model]] = {
+    "Qwen3MoeForCausalLM": qwen3_moe.build,
+    "Qwen3ForCausalLM": qwen3.build,
+    "GraniteMoeForCausalLM": granite_moe.build,
+    "LlamaForCausalLM": llama.build,
+}
+
+
+def find_family(config: Config) -> Callable[[Config, Weights], Model]:
+    known = [name for name in config.items("architectures", str) if name in ARCHITECTURES]
+    if not known:
+        config.unsupported("architectures", "one of " + ", ".join(ARCHITECTURES))
+    return ARCHITECTURES[known[0]]

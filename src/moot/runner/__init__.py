@@ -1,0 +1,1 @@
+"""Loads a model onto a device, and runs the steps that the scheduler plans."""

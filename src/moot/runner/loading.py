@@ -1,0 +1,156 @@
+"""From a model's name to a `Model` on a device: check and measure first, then read a matrix at a time."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+from torch import Tensor
+
+from moot.checkpoint import generation, hub
+from moot.checkpoint.base import Checkpoint, Stored
+from moot.checkpoint.dummy import DummyCheckpoint
+from moot.checkpoint.files import Config
+from moot.checkpoint.safetensors import SafetensorsCheckpoint
+from moot.checkpoint.scheme import read_scheme
+from moot.checkpoint.shards import Shards
+from moot.core.config import EngineConfig, IsqType
+from moot.core.errors import CheckpointError, ConfigError
+from moot.kernels.base import Kernels
+from moot.kernels.records import Matrix
+from moot.kernels.reference import ReferenceKernels
+from moot.layers.weights import Weights
+from moot.models import find_family
+from moot.models.base import Model
+from moot.quant import Encoding, QuantTensor
+from moot.quant.policy import Use, choose_type
+from moot.quant.quantize import quantize, quantized_bytes
+
+logger = logging.getLogger("moot")
+
+
+def open_model(config: EngineConfig) -> "ModelSource":
+    """Check a model's configuration, then fetch its shards and check their headers. No weight is read."""
+    return ModelSource(config)
+
+
+class ModelSource:
+    weight_bytes: int
+    """What the weights will take on the device, before any padding by the kernels."""
+    stored_bytes: int
+    """What they take in the checkpoint."""
+    packed_bytes: int
+    """What the matrices do take, once loaded."""
+
+    def __init__(self, options: EngineConfig) -> None:
+        self.folder = hub.resolve(options.model, options.revision, weights=False)
+        config = Config.read(self.folder / "config.json")
+        self._build, self._isq = partial(find_family(config), config), options.isq
+
+        declared = config.text("dtype", config.text("torch_dtype", "bfloat16"))
+        self.dtype = torch.float16 if declared == "float16" else torch.bfloat16
+        generation_config = Config.read(self.folder / "generation_config.json", optional=True)
+        self.eos_token_ids = generation.eos_token_ids(config, generation_config)
+        self.sampling_defaults = generation.sampling_defaults(generation_config)
+
+        scheme = read_scheme(
+            config, Config.read(self.folder / "hf_quant_config.json", optional=True), self.dtype
+        )
+        # Surveying dummy weights checks the whole configuration, before anything large is downloaded.
+        self._survey(DummyCheckpoint(scheme, torch.float32 if declared == "float32" else self.dtype))
+        if options.load_format != "dummy":
+            self.folder = hub.resolve(options.model, options.revision, weights=True)
+            self._survey(SafetensorsCheckpoint(Shards(self.folder), scheme.blocks))
+
+    def load(self, kernels: Kernels) -> Model:
+        columns = ("{task.description}", BarColumn(), DownloadColumn(), TimeRemainingColumn())
+        console = Console(stderr=True)
+        with Progress(*columns, console=console, redirect_stdout=False, redirect_stderr=False) as progress:
+            task = progress.add_task("Quantizing" if self._isq else "Loading", total=self.stored_bytes)
+            loader = _Loader(self._checkpoint, kernels, self._isq, partial(progress.advance, task))
+            model = self._build(loader)
+        self.packed_bytes = loader.packed.total()
+        logger.info(
+            "%s: %s packed, as %s",
+            "Dummy weights" if isinstance(self._checkpoint, DummyCheckpoint) else "Weights",
+            _size(self.packed_bytes),
+            ", ".join(f"{encoding} ({_size(nbytes)})" for encoding, nbytes in loader.packed.most_common()),
+        )
+        return model
+
+    def _survey(self, checkpoint: Checkpoint) -> None:
+        survey = _Survey(checkpoint, self._isq)
+        self._build(survey)
+        checkpoint.check_explained()
+        self._checkpoint = checkpoint
+        self.weight_bytes, self.stored_bytes = survey.weight_bytes, survey.stored_bytes
+
+
+class _Survey(Weights):
+    """Adds up what a model declares, and hands it weights that hold nothing."""
+
+    def __init__(self, checkpoint: Checkpoint, isq: IsqType | None) -> None:
+        super().__init__(checkpoint, ReferenceKernels())
+        self.isq, self.stored_bytes, self.weight_bytes = isq, 0, 0
+
+    def _vector(self, parts: Sequence[Stored]) -> Tensor:
+        self.stored_bytes += sum(part.nbytes for part in parts)
+        self.weight_bytes += sum(4 * part.shape[0] for part in parts)
+        return torch.empty(0)
+
+    def _matrices(
+        self, parts: Sequence[Stored], use: Use, bias: Tensor | None = None, pieces: int = 1
+    ) -> list[Matrix]:
+        kind = choose_type(self.isq, use)
+        for part in parts:
+            if self.isq and not part.encoding.is_plain:
+                raise ConfigError(
+                    f"--isq needs a plain checkpoint, but {part.name} is already {part.encoding}; "
+                    "drop --isq, or give the unquantized model"
+                )
+            self.stored_bytes += part.nbytes
+            self.weight_bytes += quantized_bytes(part.shape, kind) if kind else part.nbytes
+        return [Matrix((), 0)] * pieces
+
+
+class _Loader(Weights):
+    """Reads, quantizes if asked, and packs. Only the packed copy outlives each call."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, kernels: Kernels, isq: IsqType | None, advance: Callable[[int], None]
+    ) -> None:
+        super().__init__(checkpoint, kernels)
+        self.isq, self.advance = isq, advance
+        self.packed: Counter[Encoding] = Counter()
+        """Bytes in each encoding."""
+
+    def _vector(self, parts: Sequence[Stored]) -> Tensor:
+        self.advance(sum(part.nbytes for part in parts))
+        return torch.cat([part.read(self.kernels.device).dequantize() for part in parts])
+
+    def _matrices(
+        self, parts: Sequence[Stored], use: Use, bias: Tensor | None = None, pieces: int = 1
+    ) -> list[Matrix]:
+        weight = QuantTensor.join([self._read(part, use) for part in parts])
+        rows = weight.shape[-2] // pieces
+        matrices = [self.kernels.pack(weight.rows(i * rows, (i + 1) * rows), bias) for i in range(pieces)]
+        self.packed[weight.encoding] += sum(matrix.nbytes for matrix in matrices)
+        return matrices
+
+    def _read(self, part: Stored, use: Use) -> QuantTensor:
+        weight = part.read(self.kernels.device)
+        if kind := choose_type(self.isq, use):
+            weight = quantize(weight.codes, kind)
+        if not weight.has_finite_scales():
+            raise CheckpointError(
+                f"{part.name} has a scale that is infinite or NaN; download the model again, or use another"
+            )
+        self.advance(part.nbytes)
+        return weight
+
+
+def _size(nbytes: int) -> str:
+    return f"{nbytes / 2**30:.2f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.1f} MiB"
