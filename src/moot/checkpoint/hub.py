@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
     HFValidationError,
-    HTTPError,
     LocalEntryNotFoundError,
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
+from huggingface_hub.utils.tqdm import tqdm
 
 from moot.checkpoint.files import INDEX, shard_names
 from moot.core.errors import CheckpointError
@@ -28,6 +29,13 @@ _SMALL_FILES = (
 )
 
 
+class _Bar(tqdm):
+    """Appears only after a second, so that a start from the cache is quiet."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs, delay=1)
+
+
 def resolve(name: str, revision: str | None = None, *, weights: bool) -> Path:
     """A folder as it is, or a Hugging Face model's folder in the cache, with its shards if `weights`."""
     path = Path(name).expanduser()
@@ -38,12 +46,13 @@ def resolve(name: str, revision: str | None = None, *, weights: bool) -> Path:
     if not weights:
         return _download(name, revision, _SMALL_FILES)
     folder = _download(name, revision, (*_SMALL_FILES, INDEX))
-    return _download(name, revision, shard_names(folder))
+    commit = folder.name
+    return _download(name, commit, shard_names(folder))
 
 
 def _download(name: str, revision: str | None, files: Sequence[str]) -> Path:
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(files)))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(files), tqdm_class=_Bar))
     except GatedRepoError as error:
         raise CheckpointError(f"{name} is gated; ask for access on its page, then `hf auth login`") from error
     except RevisionNotFoundError as error:
@@ -58,6 +67,6 @@ def _download(name: str, revision: str | None, files: Sequence[str]) -> Path:
             f"{name} is not a folder, is not in the cache and could not be fetched from Hugging Face; "
             "check the spelling, the network and HF_HUB_OFFLINE"
         ) from error
-    except (HTTPError, OSError) as error:
+    except Exception as error:  # The HTTP client's own errors come through unwrapped.
         cause = " ".join(str(error).split())
         raise CheckpointError(f"downloading {name} failed ({cause}); run again to resume") from error

@@ -97,7 +97,7 @@ def _to_e4m3(values: Tensor) -> Tensor:
 
 
 def _groups(rows: Tensor, size: int) -> Tensor:
-    return pad(rows, (0, -rows.shape[1] % size)).unflatten(1, (-1, size))
+    return pad(rows, (0, -rows.shape[1] % size)).reshape(len(rows), -1, size)
 
 
 def _by_rows(encode: Callable[..., tuple[Tensor, ...]], values: Tensor, *others: Tensor) -> list[Tensor]:

@@ -1,0 +1,179 @@
+"""Each quantized format, written and read back by its own library. The libraries are imported on use."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+
+class Writer(Protocol):
+    def __call__(self, weight: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        """A module's tensors by suffix, and the float32 weights that the library reads from them."""
+
+
+@dataclass(frozen=True)
+class CompressedTensors:
+    preset: str
+    weights: Mapping[str, Any] = field(default_factory=dict)
+    """Changes to the preset's weight arguments."""
+    weight_only: bool = False
+    scale_dtype: torch.dtype = torch.bfloat16
+    odd_scales: bool = False
+
+    def scheme(self, targets: list[str]):
+        from compressed_tensors.compressors.format import infer_module_format
+        from compressed_tensors.quantization import QuantizationArgs, preset_name_to_scheme
+
+        scheme = preset_name_to_scheme(self.preset, targets)
+        scheme.weights = QuantizationArgs(**scheme.weights.model_dump() | dict(self.weights))
+        if self.weight_only:
+            scheme.input_activations = None
+        scheme.format = infer_module_format(torch.nn.Linear, scheme).value
+        return scheme
+
+    def __call__(self, weight):
+        from compressed_tensors.compressors import BaseCompressor
+        from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+        from compressed_tensors.quantization.lifecycle.forward import dequantize
+        from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+        scheme = self.scheme(["Linear"])
+        args, fp4 = scheme.weights, scheme.weights.num_bits == 4
+        state = {"weight_global_scale": generate_gparam(weight.min(), weight.max())} if fp4 else {}
+        peaks = _peaks(weight, args)
+        scale, _ = calculate_qparams(-peaks, peaks, args, state.get("weight_global_scale"))
+        state |= {"weight": weight, "weight_scale": scale if fp4 else scale.to(self.scale_dtype)}
+        tensors = BaseCompressor.get_value_from_registry(scheme.format).compress(state, scheme)
+        if scheme.input_activations and scheme.input_activations.dynamic is not True:
+            tensors["input_global_scale" if fp4 else "input_scale"] = torch.tensor([3.0])
+        if self.odd_scales:
+            tensors["weight_scale"] = _make_odd(tensors["weight_scale"])
+
+        # The steps of the library's `decompress`, in float32 where it would round to bfloat16.
+        codes = tensors.get("weight")
+        if fp4:
+            codes = unpack_fp4_from_uint8(tensors["weight_packed"], *weight.shape, dtype=torch.float32)
+        scale, divisor = tensors["weight_scale"].float(), tensors.get("weight_global_scale")
+        return tensors, dequantize(codes, scale, args=args, global_scale=divisor)
+
+
+def _peaks(weight: Tensor, args) -> Tensor:
+    """What a min-max observer sees."""
+    if args.strategy == "tensor":
+        return weight.abs().max()
+    rows, columns = args.block_structure or (1, args.group_size or weight.shape[1])
+    padded = pad(weight.abs(), (0, -weight.shape[1] % columns, 0, -weight.shape[0] % rows))
+    return padded.unflatten(1, (-1, columns)).unflatten(0, (-1, rows)).amax((1, 3))
+
+
+def _make_odd(scale: Tensor) -> Tensor:
+    """Zero, negative zero, subnormal and negative E4M3 scales among the ordinary ones."""
+    bits = scale.view(torch.uint8).flatten().clone()
+    bits[0::11], bits[1::11], bits[2::11], bits[3::11] = 0x00, 0x80, 0x01, 0x87
+    bits[4::11] |= 0x80
+    bits[5::11] |= 0x80
+    return bits.view(scale.shape).view(scale.dtype)
+
+
+@dataclass(frozen=True)
+class NativeFp8:
+    """`quant_method: fp8`: the same blocks as compressed-tensors', under another name."""
+
+    scale_dtype: torch.dtype
+
+    def __call__(self, weight):
+        tensors, values = CompressedTensors("FP8_BLOCK", scale_dtype=self.scale_dtype)(weight)
+        return {"weight": tensors["weight"], "weight_scale_inv": tensors["weight_scale"]}, values
+
+
+@dataclass(frozen=True)
+class ModelOpt:
+    algorithm: str
+
+    def __call__(self, weight):
+        from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
+
+        tensors = {"input_scale": torch.tensor(3.0)} if self.algorithm in ("NVFP4", "FP8") else {}
+        if self.algorithm.endswith("NVFP4"):
+            packed, scale, factor = NVFP4QTensor.quantize(weight, 16)
+            values = packed.dequantize(torch.float32, scale=scale, double_scale=factor, block_sizes={-1: 16})
+            tensors["weight_scale_2"] = factor
+        else:
+            blocks = {-1: 128, -2: 128} if self.algorithm == "FP8_PB_WO" else None
+            axis = 0 if self.algorithm == "FP8_PER_CHANNEL_PER_TOKEN" else None
+            packed, scale = FP8QTensor.quantize(weight, axis=axis, block_sizes=blocks)
+            values = packed.dequantize(torch.float32, scale=scale, block_sizes=blocks)
+            scale = scale[:, None, :, None] if blocks else scale.squeeze()
+        return tensors | {"weight": packed._quantized_data, "weight_scale": scale}, values
+
+
+@dataclass(frozen=True)
+class Format:
+    writers: Mapping[str, Writer] = field(default_factory=dict)
+    """By regular expression over module names; the first match wins. All are of one library."""
+    dtype: torch.dtype = torch.bfloat16
+
+    def declaration(self) -> dict[str, dict[str, Any]]:
+        """What to add to each JSON file."""
+        match list(self.writers.values()):
+            case []:
+                return {}
+            case [NativeFp8()]:
+                declared = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
+                return {"config.json": {"quantization_config": declared}}
+            case [ModelOpt(algorithm)]:
+                excluded = ["lm_head", "*.mlp.gate", "*.router*"]
+                declared = {
+                    "quant_algo": algorithm,
+                    "kv_cache_quant_algo": "FP8",
+                    "exclude_modules": excluded,
+                }
+                return {"hf_quant_config.json": {"producer": {"name": "modelopt"}, "quantization": declared}}
+
+        from compressed_tensors.quantization import QuantizationConfig
+
+        schemes = [writer.scheme([f"re:{pattern}"]) for pattern, writer in self.writers.items()]
+        config = QuantizationConfig(
+            config_groups={f"group_{index}": scheme for index, scheme in enumerate(schemes)},
+            format=schemes[0].format if len(schemes) == 1 else "mixed-precision",
+            quantization_status="compressed",
+        )
+        return {"config.json": {"quantization_config": config.model_dump(mode="json")}}
+
+
+_PROJECTIONS = r".*(_proj|_linear)$"
+_NVFP4, _CHANNEL = CompressedTensors("NVFP4"), CompressedTensors("FP8_DYNAMIC")
+_BLOCK = CompressedTensors("FP8_BLOCK", {"block_structure": [24, 32]}, scale_dtype=torch.float16)
+
+FORMATS = {
+    "bf16": Format(),
+    "f16": Format(dtype=torch.float16),
+    "f32": Format(dtype=torch.float32),
+    "nvfp4": Format({_PROJECTIONS: _NVFP4}),
+    "nvfp4-with-router": Format({r".*(_proj|\.gate)$": _NVFP4}),
+    "nvfp4-odd-scales": Format({r".*_proj$|lm_head": CompressedTensors("NVFP4A16", odd_scales=True)}),
+    "fp8-tensor": Format({_PROJECTIONS: CompressedTensors("FP8")}),
+    "fp8-channel": Format({_PROJECTIONS: _CHANNEL}),
+    "fp8-weight-only": Format({_PROJECTIONS: CompressedTensors("FP8_DYNAMIC", weight_only=True)}),
+    "fp8-block": Format({_PROJECTIONS: CompressedTensors("FP8_BLOCK")}),
+    "fp8-small-block": Format({_PROJECTIONS: _BLOCK}, torch.float16),
+    "fp8-native": Format({_PROJECTIONS: NativeFp8(torch.float32)}),
+    "fp8-native-bf16-scales": Format({_PROJECTIONS: NativeFp8(torch.bfloat16)}),
+    "modelopt-nvfp4": Format({_PROJECTIONS: ModelOpt("NVFP4")}),
+    "modelopt-nvfp4-weight-only": Format({_PROJECTIONS: ModelOpt("W4A16_NVFP4")}),
+    "modelopt-fp8": Format({_PROJECTIONS: ModelOpt("FP8")}),
+    "modelopt-fp8-channel": Format({_PROJECTIONS: ModelOpt("FP8_PER_CHANNEL_PER_TOKEN")}),
+    "modelopt-fp8-block": Format({_PROJECTIONS: ModelOpt("FP8_PB_WO")}),
+    # Layer 0 has q, k and v in three encodings and a plain up; layer 1 joins per-tensor q with per-channel k.
+    "mixed": Format(
+        {
+            r".*layers\.0\..*(q|gate)_proj$|.*layers\.1\..*(v|up)_proj$": _NVFP4,
+            r".*k_proj$|.*layers\.0\..*down_proj$": _CHANNEL,
+            r".*layers\.1\..*q_proj$": CompressedTensors("FP8"),
+            r".*layers\.1\..*(o|gate)_proj$": _BLOCK,
+        }
+    ),
+}
