@@ -1,0 +1,130 @@
+"""Loads the compiled kernels, and mirrors the structures and signatures of native/ for ctypes."""
+
+import ctypes
+from ctypes import POINTER, Structure, c_bool, c_float, c_int, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import torch
+
+from moot.core.errors import ConfigError, MootError, OutOfMemoryError
+from moot.quant import Code
+
+InstructionSet = Literal["portable", "avx2", "avx512"]
+
+CODES = {
+    (Code.F32, 32): 0,
+    (Code.F16, 16): 1,
+    (Code.BF16, 16): 2,
+    (Code.E4M3, 8): 3,
+    (Code.E2M1, 4): 4,
+    (Code.INT, 8): 5,
+}
+"""From a code and its bits to its place in codes.h."""
+NO_CODE = len(CODES)
+DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float8_e4m3fn: 3}
+COLUMN_STEP = 16
+MAX_HEAD_DIM = 256
+
+
+def _fields(**types: Any) -> list[tuple[str, Any]]:
+    return list(types.items())
+
+
+class Matrix(Structure):
+    _fields_ = _fields(
+        data=c_void_p,
+        experts=c_int,
+        rows=c_int,
+        columns=c_int,
+        group_size=c_int,
+        code=c_int,
+        scale_code=c_int,
+        has_row_scale=c_bool,
+        has_bias=c_bool,
+    )
+
+
+class Source(Structure):
+    _fields_ = _fields(
+        data=c_void_p, expert_stride=c_size_t, row_stride=c_size_t, row_bytes=c_int, group_rows=c_int
+    )
+
+
+class Batch(Structure):
+    _fields_ = _fields(
+        slots=c_void_p,
+        positions=c_void_p,
+        token_table=c_void_p,
+        page_table=c_void_p,
+        token_stride=c_size_t,
+        page_stride=c_size_t,
+        tokens=c_int,
+    )
+
+
+class Cache(Structure):
+    _fields_ = _fields(data=c_void_p, scales=c_void_p, code=c_int, heads=c_int, head_dim=c_int)
+
+
+class Spec(Structure):
+    _fields_ = _fields(
+        inv_freq=c_void_p,
+        q_norm=c_void_p,
+        k_norm=c_void_p,
+        heads=c_int,
+        softmax_scale=c_float,
+        rope_amplitude=c_float,
+        q_eps=c_float,
+        k_eps=c_float,
+    )
+
+
+_P, _MATRIX, _BATCH = c_void_p, POINTER(Matrix), POINTER(Batch)
+
+# These take the pool first, and return false if its workspace cannot grow.
+_OPERATIONS: dict[str, list[Any]] = {
+    "moot_project": [_P, c_int, _P, c_int, c_float, _P],
+    "moot_gate": [_P, c_int, _P, _P, _P, c_int, _P],
+    "moot_add_norm": [_P, c_int, c_int, _P, c_float, _P, _P, _P, c_float, _P, _P, c_int],
+    "moot_route": [_P, c_int, _P, c_int, c_bool, _P, _P],
+    "moot_attend": [_P, POINTER(Spec), POINTER(Cache), _BATCH, c_bool, _P],
+    "moot_sample": [_BATCH, _P, c_int, _P, _P, _P, _P, _P, _P],
+}
+_OTHERS: dict[str, tuple[Any, list[Any]]] = {
+    "moot_open_pool": (_P, [c_int]),
+    "moot_close_pool": (None, [_P]),
+    "moot_packed_bytes": (c_size_t, [_MATRIX]),
+    "moot_pack": (None, [_P, _MATRIX, *[POINTER(Source)] * 4]),
+    "moot_embed": (c_bool, [_P, _P, _BATCH, c_float, _P]),
+}
+
+
+def instruction_sets() -> tuple[InstructionSet, ...]:
+    """Those that this processor runs, the fastest last."""
+    count = {"AVX2": 2, "AVX512": 3}.get(torch.backends.cpu.get_cpu_capability(), 1)
+    return get_args(InstructionSet)[:count]
+
+
+def _check_memory(succeeded: Any, function: Any, arguments: Any) -> Any:
+    if not succeeded:
+        raise OutOfMemoryError("the CPU kernels ran out of memory; lower --max-num-batched-tokens")
+
+
+def load(instruction_set: InstructionSet) -> ctypes.CDLL:
+    if instruction_set not in (available := instruction_sets()):
+        raise ConfigError(f"this processor cannot run {instruction_set}; choose from {', '.join(available)}")
+    path = Path(__file__).with_name(f"lib{instruction_set}.abi3.so")
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise MootError(
+            f"the CPU kernels are not built ({error}); install a C compiler, then reinstall moot with pip"
+        ) from error
+    for name, arguments in _OPERATIONS.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes, function.errcheck = c_bool, [_P, *arguments], _check_memory
+    for name, signature in _OTHERS.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = signature
+    return library

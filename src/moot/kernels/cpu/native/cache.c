@@ -1,0 +1,94 @@
+#include "cache.h"
+
+#include <math.h>
+
+enum { KEYS, VALUES };
+
+// The number of the first of PAGE_TOKENS keys or values, counting through the whole cache.
+INLINE size_t page_start(const Cache *cache, const int *pages, int head, int position, int part) {
+    return (((size_t)pages[position / PAGE_TOKENS] * cache->heads + head) * 2 + part) * PAGE_TOKENS;
+}
+
+// Round a finite float that is within range to nearest even, in a format with a smaller exponent.
+INLINE uint32_t narrow(float x, int exponent_bits, int mantissa_bits) {
+    const int dropped = 23 - mantissa_bits, rebias = 128 - (1 << (exponent_bits - 1));
+    uint32_t bits = BITS_AS(uint32_t, fabsf(x)), sign = (signbit(x) != 0) << (exponent_bits + mantissa_bits);
+    if (bits >> 23 > (uint32_t)rebias)
+        return sign | (bits - (rebias << 23) + (1 << (dropped - 1)) - 1 + (bits >> dropped & 1)) >> dropped;
+    // Adding this leaves a subnormal's code, rounded, in the low bits.
+    uint32_t magic = (rebias + 1 + dropped) << 23;
+    return sign | (BITS_AS(uint32_t, fabsf(x) + BITS_AS(float, magic)) - magic);
+}
+
+INLINE uint16_t to_f16(float x) { return isnan(x) ? 0x7E00 : narrow(x > 65504 ? 65504 : x < -65504 ? -65504 : x, 5, 10); }
+
+INLINE uint16_t to_bf16(float x) {
+    uint32_t bits = BITS_AS(uint32_t, x);
+    return isnan(x) ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+// The power of two that brings the largest magnitude into [128, 256); NaN if that is not finite.
+static float e4m3_scale(const float *x, int length) {
+    uint32_t largest = BITS_AS(uint32_t, 0x1p-100f);
+    for (int i = 0; i < length; i++) largest = most(largest, BITS_AS(uint32_t, fabsf(x[i])));
+    return largest >> 23 == 255 ? NAN : BITS_AS(float, ((largest >> 23) - 7) << 23);
+}
+
+static void store_vector(const Cache *cache, size_t start, int token, size_t first, int stride, const float *x) {
+    first += start * cache->head_dim;
+    if (cache->code == E4M3) {
+        float scale = cache->scales[start + token] = e4m3_scale(x, cache->head_dim), inverse = 1 / scale;
+        for (int d = 0; d < cache->head_dim; d++) cache->data[first + d * stride] = narrow(x[d] * inverse, 4, 3);
+    } else {
+        for (int d = 0; d < cache->head_dim; d++)
+            ((uint16_t *)cache->data)[first + d * stride] = cache->code == F16 ? to_f16(x[d]) : to_bf16(x[d]);
+    }
+}
+
+void cache_store(const Cache *cache, const int *pages, int head, int position, const float *key, const float *value) {
+    int token = position % PAGE_TOKENS;
+    store_vector(cache, page_start(cache, pages, head, position, KEYS), token, token, PAGE_TOKENS, key);
+    store_vector(cache, page_start(cache, pages, head, position, VALUES), token, token * cache->head_dim, 1, value);
+}
+
+INLINE void decode_keys(Code code, const Cache *cache, const int *pages, int head, int first, int count, PanelRow *keys) {
+    const int size = unit_bytes(code), head_dim = cache->head_dim;
+    for (int t = 0; t < PANEL; t += LANES) {
+        if (t >= count) {
+            for (int d = 0; d < head_dim; d++) store(keys[d] + t, splat(0));
+            continue;
+        }
+        size_t start = page_start(cache, pages, head, first + t, KEYS);
+        const uint8_t *units = cache->data + (start * head_dim + t % PAGE_TOKENS) * size;
+        Floats scale = code == E4M3 ? load(cache->scales + start + t % PAGE_TOKENS) * code_factor(code) : splat(1);
+        for (int d = 0; d < head_dim; d++) store(keys[d] + t, decode(code, units + d * PAGE_TOKENS * size, 0) * scale);
+    }
+}
+
+INLINE void decode_values(Code code, const Cache *cache, const int *pages, int head, int first, int count, int dim,
+                          PanelRow *values) {
+    const int size = unit_bytes(code), head_dim = cache->head_dim, width = least(PANEL, head_dim - dim);
+    for (int page = 0; page < count; page += PAGE_TOKENS) {
+        size_t start = page_start(cache, pages, head, first + page, VALUES);
+        for (int t = 0; t < least(PAGE_TOKENS, count - page); t++) {
+            const uint8_t *units = cache->data + ((start + t) * head_dim + dim) * size;
+            uint8_t copy[PANEL * sizeof(uint16_t)];
+            if (width < PANEL) units = memcpy(memset(copy, 0, sizeof copy), units, width * size);
+            float scale = code == E4M3 ? cache->scales[start + t] * code_factor(code) : 1;
+            UNROLLED for (int d = 0; d < PANEL; d += LANES) store(values[page + t] + d, decode(code, units + d * size, 0) * scale);
+        }
+    }
+}
+
+#define FOR_CACHE_CODE(function, ...)                          \
+    (cache->code == BF16  ? function(BF16, cache, __VA_ARGS__) \
+     : cache->code == F16 ? function(F16, cache, __VA_ARGS__)  \
+                          : function(E4M3, cache, __VA_ARGS__))
+
+void cache_keys(const Cache *cache, const int *pages, int head, int first, int count, PanelRow *keys) {
+    FOR_CACHE_CODE(decode_keys, pages, head, first, count, keys);
+}
+
+void cache_values(const Cache *cache, const int *pages, int head, int first, int count, int dim, PanelRow *values) {
+    FOR_CACHE_CODE(decode_values, pages, head, first, count, dim, values);
+}

@@ -1,0 +1,36 @@
+// A token's embedding is one lane of a panel, so a tied head and its table share their memory.
+#include "batch.h"
+#include "matmul.h"
+#include "pool.h"
+
+typedef struct {
+    const Matrix *table;
+    const Batch *batch;
+    float scale;
+    float *out;
+} Embedding;
+
+static void embed_task(const void *job, int row) {
+    enum { BLOCK = 64 };
+    const Embedding *e = job;
+    const Matrix *m = e->table;
+    int token = *token_of(e->batch, row), lane = token % PANEL;
+    const uint8_t *panel = panel_at(m, 0, token / PANEL);
+    float row_scale = m->has_row_scale ? ((const float *)(panel + row_scale_offset(m)))[lane] : 1;
+    float *out = e->out + (size_t)row * m->columns;
+
+    ALIGNED PanelRow weights[BLOCK];
+    for (int first = 0; first < m->columns; first += BLOCK) {
+        int end = least(m->columns, first + BLOCK);
+        stage(m, panel, first, padded(end), weights);
+        for (int column = first; column < end; column++) out[column] = weights[column - first][lane] * row_scale * e->scale;
+    }
+}
+
+// False if a token has no row in the table.
+EXPORT bool moot_embed(Pool *pool, const Matrix *table, const Batch *batch, float scale, float *out) {
+    for (int row = 0; row < batch->tokens; row++)
+        if ((unsigned)*token_of(batch, row) >= (unsigned)table->rows) return false;
+    pool_run(pool, embed_task, &(Embedding){table, batch, scale, out}, batch->tokens);
+    return true;
+}

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <math.h>
+
+#include "vector.h"
+
+// RMSNorm. `out` may be `x`.
+static inline void rms_norm(const float *x, const float *weight, float eps, int length, float *out) {
+    Floats squares = {0};
+    int i = 0;
+    for (; i + LANES <= length; i += LANES) squares = multiply_add(load(x + i), load(x + i), squares);
+    float sum = sum_of_lanes(squares);
+    for (; i < length; i++) sum += x[i] * x[i];
+    float scale = 1 / sqrtf(sum / length + eps);
+    for (i = 0; i < length; i++) out[i] = x[i] * scale * weight[i];
+}

@@ -1,0 +1,75 @@
+"""Hands a weight to native/pack.c, which lays it out as native/matrix.h describes."""
+
+import ctypes
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from moot.core.errors import CheckpointError
+from moot.kernels.cpu import library
+from moot.kernels.cpu.library import CODES, COLUMN_STEP, DTYPE_CODES, NO_CODE
+from moot.kernels.records import Matrix
+from moot.quant import Encoding, QuantTensor
+
+
+@dataclass(frozen=True)
+class PanelMatrix(Matrix):
+    panels: Tensor
+    header: library.Matrix
+    address: int
+    """Of `header`."""
+
+
+def padded(columns: int) -> int:
+    return columns + -columns % COLUMN_STEP
+
+
+def _has_decoder(encoding: Encoding) -> bool:
+    if (encoding.code, encoding.bits) not in CODES or encoding.super_size or encoding.has_offset:
+        return False
+    return encoding.group_size is None or (
+        not encoding.is_plain
+        and encoding.group_size % COLUMN_STEP == 0
+        and encoding.scale_dtype in DTYPE_CODES
+    )
+
+
+def _source(array: Tensor | None, group_rows: int = 1) -> library.Source | None:
+    """`array` is [rows, items] or [experts, rows, items]. An axis of length 1 is shared by all."""
+    if array is None:
+        return None
+    if array.stride(-1) != 1:
+        array = array.contiguous()
+    stack = array if array.ndim == 3 else array[None]
+    strides = [stack.stride(axis) * stack.itemsize * (stack.shape[axis] > 1) for axis in (0, 1)]
+    source = library.Source(stack.data_ptr(), *strides, stack.shape[2] * stack.itemsize, group_rows)
+    source.keep_alive = stack
+    return source
+
+
+def pack(native: ctypes.CDLL, pool: int, weight: QuantTensor, bias: Tensor | None) -> PanelMatrix:
+    encoding = weight.encoding
+    if not _has_decoder(encoding):
+        raise CheckpointError(
+            f"the CPU kernels cannot decode weights in {encoding}; use a plain, NVFP4 or FP8 checkpoint"
+        )
+    *experts, rows, columns = weight.shape
+    header = library.Matrix(
+        experts=math.prod(experts),
+        rows=rows,
+        columns=columns,
+        group_size=encoding.group_size or padded(columns),
+        code=CODES[encoding.code, encoding.bits],
+        scale_code=NO_CODE if weight.group_scale is None else DTYPE_CODES[weight.group_scale.dtype],
+        has_row_scale=weight.tensor_scale is not None,
+        has_bias=bias is not None,
+    )
+    panels = torch.empty(native.moot_packed_bytes(header), dtype=torch.uint8)
+    header.data = panels.data_ptr()
+    per_row = [None if each is None else _source(each[..., None]) for each in (weight.tensor_scale, bias)]
+    native.moot_pack(
+        pool, header, _source(weight.codes), _source(weight.group_scale, encoding.group_rows), *per_row
+    )
+    return PanelMatrix(weight.shape, panels.nbytes, panels, header, ctypes.addressof(header))

@@ -1,0 +1,78 @@
+"""The kernels under test. A new device is one more entry in `TARGETS`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+
+import pytest
+import torch
+
+from moot.kernels.base import Kernels
+from moot.kernels.cpu import CpuKernels, instruction_sets
+from moot.kernels.records import Role
+from moot.kernels.reference import ReferenceKernels
+
+
+@dataclass(frozen=True)
+class Target:
+    make: Callable[[torch.dtype], Kernels]
+    tolerance: float
+    """The largest error allowed, as a share of the largest expected magnitude."""
+
+
+TARGETS = [
+    *(
+        pytest.param(Target(partial(CpuKernels, threads=2, instruction_set=name), 5e-6), id=name)
+        for name in instruction_sets()
+    ),
+]
+
+
+@cache
+def _made(target: Target, dtype: torch.dtype) -> Kernels:
+    return target.make(dtype)
+
+
+@pytest.fixture(params=TARGETS)
+def target(request):
+    return request.param
+
+
+@pytest.fixture(params=Role, ids=lambda role: role.name.lower())
+def role(request):
+    return request.param
+
+
+@pytest.fixture
+def dtype():
+    """Tests that care override this by parametrizing it."""
+    return torch.bfloat16
+
+
+@pytest.fixture
+def kernels(target, dtype):
+    return _made(target, dtype)
+
+
+@pytest.fixture
+def check(target, kernels):
+    """Run `operation(kernels)`, which returns a tensor or several, and compare with the reference's."""
+
+    def compare(operation):
+        results = [operation(each) for each in (kernels, ReferenceKernels(dtype=kernels.dtype))]
+        results = [[result] if isinstance(result, torch.Tensor) else result for result in results]
+        for actual, expected in zip(*results, strict=True):
+            allowed = target.tolerance * expected.abs().max().item() if expected.is_floating_point() else 0
+            torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=allowed)
+
+    return compare
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_serial():
+    """The tensors here are too small for PyTorch's threads to pay, and on a busy machine they cost dearly."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    yield
+    torch.set_num_threads(threads)

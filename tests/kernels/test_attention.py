@@ -1,0 +1,111 @@
+"""Attention over the paged cache, against the reference."""
+
+import math
+
+import pytest
+import torch
+
+from moot.kernels.records import Norm, Role
+from tests.kernels.harness import Sequences, attention_spec, exact_key_norm, random_qkv
+
+each_cache = pytest.mark.parametrize(
+    ("dtype", "fp8"),
+    [(torch.bfloat16, False), (torch.float16, False), (torch.bfloat16, True)],
+    ids=["bf16", "f16", "fp8"],
+)
+
+
+def check_conversation(check, spec, fp8):
+    """Two prompts in chunks, then single tokens, then several positions of each sequence at once."""
+    qkv = [random_qkv(spec, 75), random_qkv(spec, 19)]
+
+    def operation(kernels):
+        sequences = Sequences(kernels, spec, qkv, fp8)
+        return [
+            sequences.attend(Role.PROMPT, (0, 0, 21)),
+            sequences.attend(Role.PROMPT, (1, 0, 14), (0, 21, 48)),
+            sequences.attend(Role.GENERATED, (0, 69, 1), (1, 14, 1)),
+            sequences.attend(Role.GENERATED, (1, 15, 4), (0, 70, 5)),
+        ]
+
+    check(operation)
+
+
+@each_cache
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim"),
+    [
+        (4, 2, 64),
+        (8, 1, 128),
+        (3, 3, 16),
+        (7, 1, 80),
+        (6, 2, 6),
+        (2, 1, 2),
+        (2, 1, 256),
+        (2, 2, 130),
+        (20, 1, 32),
+    ],
+)
+def test_head_shapes(check, fp8, heads, kv_heads, head_dim):
+    check_conversation(check, attention_spec(heads, kv_heads, head_dim), fp8)
+
+
+@each_cache
+@pytest.mark.parametrize("head_dim", [22, 128])
+def test_head_norms(check, fp8, head_dim):
+    norms = {"q_norm": Norm(torch.rand(head_dim) + 0.5, 1e-2), "k_norm": exact_key_norm(head_dim)}
+    check_conversation(check, attention_spec(4, 2, head_dim, **norms), fp8)
+
+
+def test_rope_amplitude(check):
+    check_conversation(check, attention_spec(4, 2, 32, rope_amplitude=1.14), fp8=False)
+
+
+@each_cache
+def test_long_context(check, fp8):
+    spec = attention_spec(2, 1, 16)
+    qkv = [random_qkv(spec, 1030)]
+
+    def operation(kernels):
+        sequences = Sequences(kernels, spec, qkv, fp8)
+        return [
+            sequences.attend(Role.PROMPT, (0, 0, 1021))[-100:],
+            sequences.attend(Role.GENERATED, (0, 1021, 8)),
+            sequences.attend(Role.GENERATED, (0, 1029, 1)),
+        ]
+
+    check(operation)
+
+
+@each_cache
+def test_first_position(check, role, fp8):
+    spec = attention_spec(4, 2, 32)
+    qkv = [random_qkv(spec, 1)]
+    check(lambda kernels: Sequences(kernels, spec, qkv, fp8).attend(role, (0, 0, 1)))
+
+
+@pytest.mark.parametrize("size", [0, 1e-12, 1e12])
+def test_the_fp8_cache_takes_values_of_any_size(check, role, size):
+    spec = attention_spec(2, 1, 32)
+    qkv = random_qkv(spec, 20)
+    qkv[:, -32:] *= size
+    check(lambda kernels: Sequences(kernels, spec, [qkv], fp8=True).attend(role, (0, 0, 20)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16], ids=str)
+def test_the_float16_cache_saturates(target, kernels, role):
+    spec = attention_spec(1, 1, 16)
+    qkv = random_qkv(spec, 1)
+    qkv[0, -16:] = torch.tensor([1e6, -1e6]).repeat(8)
+    out = Sequences(kernels, spec, [qkv], fp8=False).attend(role, (0, 0, 1))
+    torch.testing.assert_close(out, qkv[:, -16:].clamp(-65504, 65504), rtol=target.tolerance, atol=0)
+
+
+@each_cache
+def test_a_sequence_that_is_not_finite_shows_it_and_disturbs_no_other(kernels, role, fp8):
+    spec = attention_spec(2, 1, 16)
+    qkv = [random_qkv(spec, 9), random_qkv(spec, 9)]
+    qkv[0][4, -1] = math.nan
+    out = Sequences(kernels, spec, qkv, fp8).attend(role, (0, 0, 9), (1, 0, 9))
+    assert out[4:9].isnan().any(-1).all()
+    assert out[9:].isfinite().all()

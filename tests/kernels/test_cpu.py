@@ -1,0 +1,153 @@
+"""What only the CPU kernels have: threads, instruction sets and a library to load."""
+
+import math
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import torch
+
+from moot.core.errors import CheckpointError, ConfigError, MootError
+from moot.kernels.cpu import CpuKernels, available_cores, instruction_sets, library
+from moot.kernels.cpu.cores import cgroup_quota
+from moot.kernels.records import Role
+from moot.quant import QuantTensor
+from tests.kernels.harness import (
+    Experts,
+    Sequences,
+    activations,
+    attention_spec,
+    make_batch,
+    pack,
+    random_weight,
+    same_bits,
+)
+
+each_instruction_set = pytest.mark.parametrize("instruction_set", instruction_sets())
+
+
+@pytest.fixture
+def workload():
+    block, spec = Experts.random("q8_0", 6, 2, hidden=200, inner=150), attention_spec(4, 2, 50)
+    qkv = [torch.randn(600, 400)]
+
+    def run(kernels):
+        sequences, experts = Sequences(kernels, spec, qkv, fp8=False), block.on(kernels)
+        passes = [(Role.PROMPT, (0, 0, 590)), *((Role.GENERATED, (0, at, 1)) for at in range(590, 600))]
+        return torch.cat([experts(sequences.attend(role, piece), role)[0] for role, piece in passes])
+
+    return run
+
+
+@each_instruction_set
+def test_any_number_of_threads_gives_the_same_bits(workload, instruction_set):
+    alone, *others = (workload(CpuKernels(torch.bfloat16, count, instruction_set)) for count in (1, 2, 3, 32))
+    assert all(same_bits(alone, other) for other in others)
+
+
+def test_several_instances_run_at_once(workload):
+    instances = [CpuKernels(torch.bfloat16, 3) for _ in range(3)]
+    expected = workload(instances[0])
+    with ThreadPoolExecutor(3) as callers:
+        assert all(same_bits(result, expected) for result in callers.map(workload, instances))
+
+
+def test_workers_sleep_when_idle_and_end_with_their_owner(workload):
+    def threads():
+        return {thread.id: thread.user_time + thread.system_time for thread in psutil.Process().threads()}
+
+    before = threads()
+    kernels = CpuKernels(torch.bfloat16, 4)
+    workers = threads().keys() - before.keys()
+    assert len(workers) == 3
+    workload(kernels)
+    time.sleep(0.05)
+    idle = threads()
+    time.sleep(0.2)
+    assert all(threads()[worker] - idle[worker] < 0.02 for worker in workers)
+    del kernels
+    time.sleep(0.05)
+    assert not workers & threads().keys()
+
+
+@each_instruction_set
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_every_16_bit_weight_decodes_exactly(instruction_set, dtype):
+    values = torch.arange(2**16, dtype=torch.int32).to(torch.int16).view(dtype).view(256, 256)
+    kernels, tokens = CpuKernels(dtype, 1, instruction_set), torch.arange(256, dtype=torch.int32)[None]
+    batch = make_batch(Role.PROMPT, [(0, 0, 256)], tokens, tokens)
+    rows = kernels.embed(kernels.pack(QuantTensor.plain(values)), batch, 1.0)
+    torch.testing.assert_close(rows, values.float(), rtol=0, atol=0, equal_nan=True)
+
+
+@each_instruction_set
+def test_a_later_nan_does_not_reach_earlier_tokens_of_its_chunk(instruction_set):
+    kernels, spec = CpuKernels(torch.bfloat16, 1, instruction_set), attention_spec(2, 1, 16)
+    qkv = torch.randn(30, 64)
+    clean = Sequences(kernels, spec, [qkv], fp8=False).attend(Role.PROMPT, (0, 0, 20))
+    qkv[20:] = math.nan
+    assert same_bits(Sequences(kernels, spec, [qkv], fp8=False).attend(Role.PROMPT, (0, 0, 30))[:20], clean)
+
+
+def test_pack_takes_weights_with_any_strides():
+    kernels, values, x = CpuKernels(torch.bfloat16, 1), torch.randn(40, 70), torch.randn(2, 20)
+    for view in (values.T[:, :20], values[:, 5:25], values[:1, :20].expand(9, 20)):
+        matrices = [kernels.pack(QuantTensor.plain(each)) for each in (view, view.contiguous())]
+        assert same_bits(*kernels.project(activations(kernels, x, Role.PROMPT), matrices).chunk(2, 1))
+
+
+def test_a_token_outside_the_table_is_an_error():
+    kernels, tokens = CpuKernels(torch.bfloat16, 1), torch.tensor([[10]], dtype=torch.int32)
+    batch = make_batch(Role.PROMPT, [(0, 0, 1)], tokens, tokens)
+    with pytest.raises(IndexError, match="10 rows"):
+        kernels.embed(pack(kernels, random_weight("bf16", 10, 16)), batch, 1.0)
+
+
+def test_heads_that_are_too_wide_are_refused():
+    with pytest.raises(CheckpointError, match="at most 256"):
+        CpuKernels(torch.bfloat16, 1).new_cache(attention_spec(1, 1, 258), 1, fp8=False)
+
+
+def test_a_missing_library_is_one_line_with_the_remedy(monkeypatch, tmp_path):
+    monkeypatch.setattr(library, "__file__", str(tmp_path / "library.py"))
+    with pytest.raises(MootError, match=r"\Athe CPU kernels are not built.*reinstall moot with pip\Z"):
+        CpuKernels(torch.bfloat16)
+
+
+def test_an_instruction_set_that_the_processor_lacks_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    with pytest.raises(ConfigError, match="choose from portable, avx2"):
+        CpuKernels(torch.bfloat16, 1, "avx512")
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "cores"),
+    [
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, 2.5),
+        ("0::/", {"cpu.max": "max 100000"}, math.inf),
+        ("0::/hidden", {"cpu.max": "50000 100000"}, 0.5),
+        (
+            "2:cpu,cpuacct:/",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "300", "cpu,cpuacct/cpu.cfs_period_us": "100"},
+            3,
+        ),
+        ("1:cpu:/\n0::/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, math.inf),
+    ],
+)
+def test_cgroup_quota(tmp_path, membership, files, cores):
+    for name, text in {"membership": membership, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert cgroup_quota(tmp_path / "membership", tmp_path) == cores
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="affinity is Linux's")
+def test_threads_default_to_the_affinity():
+    process = psutil.Process()
+    allowed = process.cpu_affinity()
+    process.cpu_affinity(allowed[:1])
+    try:
+        assert available_cores() == CpuKernels(torch.bfloat16).threads == 1
+    finally:
+        process.cpu_affinity(allowed)

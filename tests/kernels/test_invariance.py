@@ -1,0 +1,84 @@
+"""A token's result is the same, bit for bit, whatever else is in its pass."""
+
+import itertools
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from moot.kernels.records import Role, Update
+from tests.kernels.harness import (
+    Experts,
+    Sequences,
+    activations,
+    attention_spec,
+    moved,
+    pack,
+    random_weight,
+    same_bits,
+    unit_norm,
+)
+
+each_encoding = pytest.mark.parametrize("encoding", ["bf16", "nvfp4", "fp8-24x48-bf16", "q8_0"])
+
+
+def assert_rows_are_independent(run, x):
+    together = run(x)
+    for size in (1, 2, 3, 4, 5, 9, 17, 33):
+        rows = torch.randperm(len(x))[:size]
+        assert same_bits(run(x[rows]), together[rows]), f"{size} rows"
+
+
+def pass_size(role):
+    return 130 if role is Role.PROMPT else 64
+
+
+@each_encoding
+def test_dense_block_and_head(kernels, role, encoding):
+    shapes = [(70, 290), (70, 290), (290, 70), (37, 290)]
+    gate, up, down, head = (pack(kernels, random_weight(encoding, *shape)) for shape in shapes)
+
+    def run(x):
+        residual = moved(x, kernels.device)
+        update = Update(kernels.gate(activations(kernels, x, role), gate, up), down)
+        hidden = kernels.add_norm(residual, update, unit_norm(kernels, 290), role)
+        return torch.cat([residual, kernels.project(hidden, [head])], 1).cpu()
+
+    assert_rows_are_independent(run, torch.randn(pass_size(role), 290))
+
+
+@each_encoding
+def test_experts(kernels, role, encoding):
+    block = Experts.random(encoding, 7, 3, hidden=80, inner=40).on(kernels)
+    assert_rows_are_independent(lambda x: block(x, role)[0], torch.randn(pass_size(role), 80))
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@settings(max_examples=5, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@given(cuts=st.sets(st.integers(1, 149), min_size=1, max_size=5))
+def test_a_prompt_in_any_chunks_and_company(kernels, fp8, cuts):
+    spec = attention_spec(6, 2, 32)
+    qkv = [torch.randn(150, 320), torch.randn(150, 320)]
+    whole = Sequences(kernels, spec, qkv, fp8).attend(Role.PROMPT, (0, 0, 150))
+
+    sequences, chunks = Sequences(kernels, spec, qkv, fp8), []
+    for turn, (first, end) in enumerate(itertools.pairwise([0, *sorted(cuts), 150])):
+        chunks.append(sequences.attend(Role.PROMPT, (1, 7 * turn, 7), (0, first, end - first))[7:])
+    assert same_bits(torch.cat(chunks), whole)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("prompt", [27, 508])
+def test_generated_tokens_singly_or_replayed_together(kernels, fp8, prompt):
+    spec = attention_spec(4, 1, 16)
+    qkv = [torch.randn(prompt + 8, 96), torch.randn(140, 96)]
+
+    def prefilled():
+        sequences = Sequences(kernels, spec, qkv, fp8)
+        sequences.attend(Role.PROMPT, (0, 0, prompt), (1, 0, 100))
+        return sequences
+
+    alone = prefilled()
+    singly = torch.cat([alone.attend(Role.GENERATED, (0, prompt + step, 1)) for step in range(8)])
+    assert same_bits(prefilled().attend(Role.GENERATED, (1, 100, 40), (0, prompt, 8))[40:], singly)

@@ -1,0 +1,174 @@
+"""Embedding, norm, projection and the dense gated block, against the reference."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from moot.core.errors import CheckpointError
+from moot.kernels.records import Norm, Role, Update
+from moot.quant import Code, Encoding, QuantTensor
+from tests.kernels.harness import (
+    ENCODINGS,
+    activations,
+    apply,
+    make_batch,
+    moved,
+    observe,
+    pack,
+    random_weight,
+)
+
+each_encoding = pytest.mark.parametrize("encoding", ENCODINGS)
+
+
+def projection(x, role, *weights, bias=None, scale=1.0):
+    return lambda kernels: kernels.project(
+        activations(kernels, x, role), [pack(kernels, weight, bias) for weight in weights], scale
+    )
+
+
+@each_encoding
+@pytest.mark.parametrize(("tokens", "rows", "columns"), [(1, 128, 256), (3, 131, 301), (19, 37, 23)])
+def test_project(check, role, encoding, tokens, rows, columns):
+    check(projection(torch.randn(tokens, columns), role, random_weight(encoding, rows, columns)))
+
+
+@each_encoding
+def test_project_with_row_scales_bias_and_scale(check, role, encoding):
+    weight = random_weight(encoding, 70, 160, per_row=True)
+    check(projection(torch.randn(2, 160), role, weight, bias=torch.randn(70), scale=0.3))
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (1, 40), (40, 1), (20, 2100)])
+def test_project_extreme_shapes(check, role, rows, columns):
+    check(projection(torch.randn(9, columns), role, random_weight("nvfp4", rows, columns)))
+
+
+def test_project_many_tokens(check):
+    check(projection(torch.randn(203, 80), Role.PROMPT, random_weight("q8_0", 70, 80)))
+
+
+def test_project_puts_different_encodings_side_by_side(check, role):
+    weights = [random_weight(name, rows, 96) for name, rows in [("nvfp4", 67), ("bf16", 5), ("fp8", 32)]]
+    check(projection(torch.randn(5, 96), role, *weights))
+
+
+def test_project_chosen_rows(check, role):
+    x, weight = torch.randn(9, 40), random_weight("bf16", 33, 40)
+
+    def operation(kernels):
+        hidden, matrix = activations(kernels, x, role), pack(kernels, weight)
+        choices = (slice(2, 5), torch.tensor([8, 0], device=kernels.device))
+        return [kernels.project(hidden[rows], [matrix]) for rows in choices]
+
+    check(operation)
+
+
+@pytest.mark.parametrize(
+    "scales",
+    [[0x00, 0x80, 0x38], range(0x01, 0x08), range(0x81, 0x88), range(0xB0, 0xC0), [0x7E, 0xFE]],
+    ids=["zero", "subnormal", "negative subnormal", "negative", "largest"],
+)
+def test_nvfp4_group_scales(check, role, scales):
+    weight = random_weight("nvfp4", 40, 96)
+    codes = torch.tensor(scales, dtype=torch.uint8)[torch.randint(len(scales), (40, 6))]
+    check(projection(torch.randn(2, 96), role, replace(weight, group_scale=codes.view(torch.float8_e4m3fn))))
+
+
+def test_fp8_subnormal_codes(check, role):
+    weight = random_weight("fp8", 40, 96)
+    check(projection(torch.randn(2, 96), role, replace(weight, codes=weight.codes & 0x87)))
+
+
+def test_q8_0_subnormal_scales(check, role):
+    weight = random_weight("q8_0", 40, 96)
+    check(projection(torch.randn(2, 96), role, replace(weight, group_scale=weight.group_scale / 64)))
+
+
+@pytest.mark.parametrize("encoding", ["bf16", "nvfp4", "fp8-128x128-f32", "q8_0"])
+def test_pack_takes_a_slice_of_a_stack(check, role, encoding):
+    stack = random_weight(encoding, 2, 256, 64, per_row=True)
+    parts = (stack.codes, stack.group_scale, stack.tensor_scale)
+    halves = [None if part is None else part[1, part.shape[1] // 2 :] for part in parts]
+    x, weight = torch.randn(2, 64), QuantTensor(stack.encoding, (128, 64), *halves)
+    check(projection(x, role, weight))
+
+
+@pytest.mark.parametrize("encoding", ["bf16", "nvfp4", "fp8", "fp8-128x128-f32", "q8_0"])
+def test_weights_stay_packed(kernels, encoding):
+    weight = random_weight(encoding, 2, 256, 768)
+    stored = sum(part.nbytes for part in vars(weight).values() if isinstance(part, torch.Tensor))
+    matrix = pack(kernels, weight)
+    assert matrix.shape == weight.shape
+    assert matrix.nbytes <= 1.05 * stored
+
+
+def test_an_encoding_without_a_decoder_is_refused(kernels):
+    encoding = Encoding(Code.INT, 3, group_size=32, scale_dtype=torch.float16)
+    weight = QuantTensor(encoding, (8, 32), torch.zeros(8, 12, dtype=torch.uint8), torch.ones(8, 1).half())
+    with pytest.raises(CheckpointError, match="int3"):
+        pack(kernels, weight)
+
+
+@each_encoding
+def test_embed(check, role, encoding):
+    table = random_weight(encoding, 131, 150, per_row=encoding != "bf16")
+    tokens = torch.randint(131, (3, 16), dtype=torch.int32)
+    tokens[2, 3], tokens[0, 15] = 130, 0
+    batch = make_batch(role, [(2, 3, 5), (0, 15, 1)], tokens, torch.zeros(3, 1, dtype=torch.int32))
+    check(lambda kernels: kernels.embed(pack(kernels, table), moved(batch, kernels.device), 12.0))
+
+
+@pytest.mark.parametrize("size", [1e-4, 1, 1e6])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_norm(check, role, size):
+    x, norm = torch.randn(3, 77) * size, Norm(torch.randn(77), 1e-5)
+
+    def operation(kernels):
+        residual = moved(x, kernels.device)
+        return observe(
+            kernels, kernels.add_norm(residual, None, moved(norm, kernels.device), role), 77
+        ), residual
+
+    check(operation)
+
+
+@each_encoding
+def test_add_norm_adds_in_place_then_normalises(check, role, encoding):
+    x, start, norm = torch.randn(5, 140), torch.randn(5, 75), Norm(torch.randn(75), 1e-6)
+    weight, bias = random_weight(encoding, 75, 140), torch.randn(75)
+
+    def operation(kernels):
+        residual = moved(start, kernels.device)
+        update = Update(activations(kernels, x, role), pack(kernels, weight, bias), scale=0.7)
+        return observe(
+            kernels, kernels.add_norm(residual, update, moved(norm, kernels.device), role), 75
+        ), residual
+
+    check(operation)
+
+
+@pytest.mark.parametrize(("gate", "up"), [(name, name) for name in ENCODINGS] + [("nvfp4", "bf16")])
+@pytest.mark.parametrize("tokens", [1, 11])
+def test_dense_gated_block(check, role, gate, up, tokens):
+    x, down = torch.randn(tokens, 50), random_weight(up, 50, 83)
+    pairs = [(random_weight(name, 83, 50), torch.randn(83)) for name in (gate, up)]
+
+    def operation(kernels):
+        hidden = kernels.gate(activations(kernels, x, role), *(pack(kernels, *pair) for pair in pairs))
+        return apply(kernels, Update(hidden, pack(kernels, down)), tokens, role)
+
+    check(operation)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_gated_values_beyond_the_range_of_float16(check, role):
+    x, down = torch.randn(3, 64), random_weight("bf16", 64, 48)
+    weights = [QuantTensor.plain((torch.randn(48, 64) * 50).bfloat16()) for _ in range(2)]
+
+    def operation(kernels):
+        hidden = kernels.gate(activations(kernels, x, role), *(pack(kernels, weight) for weight in weights))
+        return apply(kernels, Update(hidden, pack(kernels, down)), 3, role)
+
+    check(operation)

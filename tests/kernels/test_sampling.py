@@ -1,0 +1,103 @@
+"""The sampler picks the reference's tokens."""
+
+import math
+
+import pytest
+import torch
+
+from moot.kernels.records import NOT_FINITE, Role, SamplerState, Setting
+from tests.kernels.harness import make_batch, moved
+
+ROWS = 12
+DEFAULTS = {"temperature": 1, "top_p": 1, "repetition": 1}
+PENALTIES = {"presence": 0.8, "frequency": 0.4, "repetition": 1.5, "adjusts": 1}
+SETTINGS = {
+    "greedy": {"temperature": 0},
+    "plain": {},
+    "cold": {"temperature": 1e-30},
+    "hot": {"temperature": 100},
+    "top-k": {"temperature": 5, "top_k": 7},
+    "top-1": {"top_k": 1},
+    "wide top-k": {"temperature": 20, "top_k": 300},
+    "top-k past the vocabulary": {"top_k": 1e9},
+    "top-k off": {"top_k": -1},
+    "top-p": {"temperature": 1.5, "top_p": 0.6},
+    "wide top-p": {"temperature": 20, "top_p": 0.5},
+    "top-p of zero": {"top_p": 0},
+    "min-p": {"temperature": 3, "min_p": 0.3},
+    "min-p of one": {"min_p": 1},
+    "all filters": {"temperature": 4, "top_k": 40, "top_p": 0.7, "min_p": 0.2},
+    "greedy penalties": {"temperature": 0, **PENALTIES},
+    "penalties": {"top_k": 20, **PENALTIES},
+}
+
+
+def sampler_state(vocab, *choices):
+    """Slots take the given settings in turn."""
+    chosen = [{**DEFAULTS, **choices[slot % len(choices)]} for slot in range(ROWS)]
+    settings = torch.tensor([[each.get(column.name.lower(), 0.0) for column in Setting] for each in chosen])
+    bias = torch.randn(ROWS, vocab) * (torch.rand(ROWS, vocab) < 0.1) * 3
+    bias[settings[:, Setting.ADJUSTS] == 0] = math.nan
+    keys = torch.randint(-(2**63), 2**63 - 1, (ROWS,))
+    return SamplerState(settings, keys, bias, torch.randint(-6, 8, (ROWS, vocab), dtype=torch.int32).relu())
+
+
+def sampling(logits, state, masks=None):
+    """An operation that returns the picks and all that the sampler writes."""
+    pieces = [(slot, 5 * slot, 1) for slot in torch.randperm(ROWS)[: len(logits)].tolist()]
+    tables = torch.full((ROWS, 64), 7, dtype=torch.int32), torch.zeros(ROWS, 4, dtype=torch.int32)
+    batch = make_batch(Role.GENERATED, pieces, *tables)
+
+    def operation(kernels):
+        inputs = [moved(value, kernels.device) for value in (logits, state, batch, masks)]
+        return kernels.sample(*inputs).cpu(), inputs[1].seen, inputs[2].token_table
+
+    return operation
+
+
+def bit_masks(allowed):
+    padded = torch.nn.functional.pad(allowed, (0, -allowed.shape[1] % 8))
+    return (padded.unflatten(1, (-1, 8)) * 2 ** torch.arange(8)).sum(-1).to(torch.uint8)
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.parametrize("masked", [False, True])
+def test_settings(check, name, masked):
+    masks = bit_masks(torch.rand(ROWS, 1003) < 0.2) if masked else None
+    check(sampling(3 * torch.randn(ROWS, 1003), sampler_state(1003, SETTINGS[name]), masks))
+
+
+@pytest.mark.parametrize("vocab", [1, 5, 20011])
+def test_each_row_has_its_own_settings(check, vocab):
+    check(sampling(3 * torch.randn(ROWS, vocab), sampler_state(vocab, *list(SETTINGS.values())[5:])))
+
+
+@pytest.mark.parametrize("name", ["greedy", "top-k", "top-1", "top-p", "min-p of one"])
+def test_equal_scores_stay_or_go_together(check, name):
+    check(sampling(torch.randint(4, (ROWS, 300)).float(), sampler_state(300, SETTINGS[name])))
+
+
+@pytest.mark.parametrize("name", ["greedy", "top-k", "top-p"])
+def test_masks_that_allow_one_token_or_none(check, kernels, name):
+    allowed = torch.zeros(2, 77, dtype=torch.bool)
+    allowed[0, 76] = True
+    operation = sampling(torch.randn(2, 77), sampler_state(77, SETTINGS[name]), bit_masks(allowed))
+    assert operation(kernels)[0].tolist() == [76, NOT_FINITE]
+    check(operation)
+
+
+@pytest.mark.parametrize("name", ["greedy", "all filters"])
+def test_logits_that_are_not_finite(check, kernels, name):
+    logits = torch.randn(4, 77)
+    logits[0, 76], logits[1, 0], logits[2, 30] = math.nan, math.inf, -math.inf
+    operation = sampling(logits, sampler_state(77, SETTINGS[name]))
+    assert (operation(kernels)[0] == NOT_FINITE).tolist() == [True, True, True, False]
+    check(operation)
+
+
+def test_logits_are_left_as_they_were(kernels):
+    logits, state = torch.randn(1, 77), moved(sampler_state(77, SETTINGS["penalties"]), kernels.device)
+    table = torch.zeros(ROWS, 16, dtype=torch.int32, device=kernels.device)
+    given = moved(logits, kernels.device)
+    kernels.sample(given, state, make_batch(Role.PROMPT, [(0, 3, 1)], table, table.clone()), None)
+    assert torch.equal(given.cpu(), logits)
