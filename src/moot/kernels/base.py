@@ -5,7 +5,7 @@ tokens, and never on what else is in the pass or on the number of threads.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -73,7 +73,12 @@ class Kernels(ABC):
         for each allowed token.
         """
 
+    def prepare(self, rehearse: Callable[[], None]) -> None:  # noqa: B027
+        """Get ready to run, without delay, the operations that `rehearse` calls. It must not read results."""
+
     def new_cache(self, spec: AttentionSpec, num_pages: int, fp8: bool) -> KVCache:
         shape = (num_pages, spec.num_kv_heads, 2, PAGE_TOKENS, spec.head_dim)
         data = torch.empty(shape, dtype=torch.float8_e4m3fn if fp8 else self.dtype, device=self.device)
-        return KVCache(data, torch.empty(shape[:-1], dtype=torch.float32, device=self.device) if fp8 else None)
+        return KVCache(
+            data, torch.empty(shape[:-1], dtype=torch.float32, device=self.device) if fp8 else None
+        )

@@ -1,0 +1,6 @@
+"""Which requests run in each step, and in which pages. Pure Python, without torch."""
+
+from moot.scheduler.policy import Scheduler
+from moot.scheduler.sequence import Sequence
+
+__all__ = ["Scheduler", "Sequence"]

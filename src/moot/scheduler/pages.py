@@ -1,0 +1,61 @@
+"""The KV cache's pages: who holds them, and which prompt prefixes they still contain."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from itertools import takewhile
+
+
+class PagePool:
+    """A page is held by one or more sequences, idle (unheld, but worth keeping for its prefix), or blank."""
+
+    def __init__(self, num_pages: int) -> None:
+        self.num_pages = num_pages
+        self._holders = [0] * num_pages
+        self._blank = list(reversed(range(num_pages)))  # a stack, so that few pages are ever touched
+        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._page_of: dict[bytes, int] = {}
+        self._digest_of: dict[int, bytes] = {}
+
+    @property
+    def num_free(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    def match(self, digests: Iterable[bytes]) -> list[int]:
+        """The pages that hold the longest known prefix."""
+        return [self._page_of[digest] for digest in takewhile(self._page_of.__contains__, digests)]
+
+    def acquire(self, shared: list[int], num_new: int) -> list[int] | None:
+        """Hold `shared` and `num_new` more pages; or nothing at all, if there are too few."""
+        if num_new + sum(page in self._idle for page in shared) > self.num_free:
+            return None
+        for page in shared:
+            self._idle.pop(page, None)
+        pages = shared + [self._take() for _ in range(num_new)]
+        for page in pages:
+            self._holders[page] += 1
+        return pages
+
+    def release(self, pages: list[int]) -> None:
+        for page in reversed(pages):  # a prefix's tail is evicted before its head
+            self._holders[page] -= 1
+            if self._holders[page] == 0:
+                if page in self._digest_of:
+                    self._idle[page] = None
+                else:
+                    self._blank.append(page)
+
+    def publish(self, page: int, digest: bytes) -> None:
+        if digest not in self._page_of:
+            self._page_of[digest], self._digest_of[page] = page, digest
+
+    def forget(self, page: int) -> None:
+        """Take a page that is not idle out of the prefix index."""
+        if page in self._digest_of:
+            del self._page_of[self._digest_of.pop(page)]
+
+    def _take(self) -> int:
+        if self._blank:
+            return self._blank.pop()
+        page, _ = self._idle.popitem(last=False)
+        self.forget(page)
+        return page

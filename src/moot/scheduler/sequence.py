@@ -1,0 +1,51 @@
+"""A request's progress."""
+
+import hashlib
+import secrets
+from array import array
+
+from moot.core.config import PAGE_TOKENS
+from moot.core.request import Request
+
+
+def pages_for(num_tokens: int) -> int:
+    return -(-num_tokens // PAGE_TOKENS)
+
+
+def _prefix_digests(prompt: "array[int]") -> list[bytes]:
+    """For each full page, a digest of all the tokens up to its end."""
+    chain, digests = hashlib.sha256(), []
+    for end in range(PAGE_TOKENS, len(prompt) + 1, PAGE_TOKENS):
+        chain.update(prompt[end - PAGE_TOKENS : end])
+        digests.append(chain.digest())
+    return digests
+
+
+class Sequence:
+    """The host runs a step ahead of the results, so `num_known` can exceed `len(tokens)` by one."""
+
+    def __init__(self, request: Request, max_model_len: int) -> None:
+        sampling = request.sampling
+        self.request = request
+        self.seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
+        self.tokens = array("i", request.prompt)
+        self.num_prompt = len(self.tokens)
+        self.max_length = min(max_model_len, self.num_prompt + (sampling.max_tokens or max_model_len))
+        self.digests = _prefix_digests(self.tokens)
+
+        self.num_known = self.num_prompt
+        """Tokens that the device has, or will have once the planned steps have run."""
+        self.num_computed = 0
+        """Positions whose keys and values are in `pages` by then."""
+        self.num_cached: int | None = None
+        """Prompt tokens that the prefix cache supplied at first admission."""
+        self.slot: int | None = None
+        self.pages: list[int] = []
+
+    @property
+    def in_prompt(self) -> bool:
+        return self.num_computed < self.num_prompt
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.request.sampling.prompt_logprobs is not None and self.num_known == self.num_prompt
