@@ -1,5 +1,6 @@
 """One prompt through a model, without the engine; and the same through transformers."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -7,13 +8,26 @@ from torch import Tensor
 
 from moot.core.config import PAGE_TOKENS, EngineConfig
 from moot.kernels.base import Kernels
-from moot.kernels.records import Batch, Role, Span
+from moot.kernels.records import Batch, Matrix, Role, Span
 from moot.kernels.reference import ReferenceKernels
 from moot.models.base import Model
+from moot.quant import QuantTensor
 from moot.runner.loading import open_model
 
 EXACT = ReferenceKernels(dtype=torch.float32)
 """With a float32 cache, so that nothing is rounded to 16 bits."""
+
+
+@dataclass(frozen=True)
+class Kept(Matrix):
+    weight: QuantTensor
+
+
+class Keeper(ReferenceKernels):
+    """Keeps each weight as the loader handed it over, to be looked at."""
+
+    def pack(self, weight: QuantTensor, bias: Tensor | None = None) -> Matrix:
+        return Kept(weight.shape, weight.nbytes, weight)
 
 
 def load(folder: Path, kernels: Kernels = EXACT, **options) -> Model:

@@ -13,6 +13,7 @@ import torch
 from moot.checkpoint.base import Shape
 from moot.checkpoint.files import Config
 from moot.checkpoint.formats.fp8 import block_encoding
+from moot.core.errors import CheckpointError
 from moot.quant import Code, Encoding
 from moot.quant.encoding import FP8, NVFP4
 
@@ -64,12 +65,10 @@ def read_scheme(config: Config, hf_quant_config: Config, dtype: torch.dtype) -> 
 
 
 def _modelopt(config: Config) -> Scheme:
-    excluded = config.items("exclude_modules", str) + config.items("ignore", str)
-    rules: list[tuple[re.Pattern[str], Format | None]] = [
-        (re.compile(fnmatch.translate(glob)), None) for glob in excluded
-    ]
     if "quant_algo" not in config and "kv_cache_quant_algo" in config:
         return Scheme()
+    excluded = config.items("exclude_modules", str) + config.items("ignore", str)
+    rules = [(re.compile(fnmatch.translate(glob)), None) for glob in excluded]
     if config.text("quant_algo") != "MIXED_PRECISION":
         return Scheme([*rules, (_LINEAR, config.choice("quant_algo", _MODELOPT_FORMATS))])
     layers = config.section("quantized_layers")
@@ -100,22 +99,21 @@ def _compressed_tensors(config: Config, dtype: torch.dtype) -> Scheme:
     # Names come before regular expressions, and those before classes.
     targets.sort(key=lambda pair: (pair[0] == "Linear", pair[0].startswith("re:")))
     ignored = [(target, None) for target in config.items("ignore", str)]
-    try:
-        return Scheme([(_compressed_pattern(target), format) for target, format in (*ignored, *targets)])
-    except re.error as error:
-        config.reject(
-            "ignore" if (f"re:{error.pattern!s}", None) in ignored else "config_groups", "valid patterns"
-        )
+    return Scheme([(_compressed_pattern(target), format) for target, format in (*ignored, *targets)])
 
 
 def _compressed_pattern(target: str) -> re.Pattern[str]:
     if target == "Linear":
         return _LINEAR
-    return re.compile(target[3:] if target.startswith("re:") else re.escape(target) + "$")
+    try:
+        return re.compile(target[3:] if target.startswith("re:") else re.escape(target) + "$")
+    except re.error as error:
+        raise CheckpointError(f"config.json has the invalid pattern {target!r} ({error}); mend it") from error
 
 
 def _compressed_format(weights: Config, dtype: torch.dtype) -> Format:
-    weights.choice("type", {"float": None}, "int")
+    if weights.text("type") != "float":
+        weights.unsupported("type", "NVFP4 or FP8 weights")
     weights.only("symmetric", True)
     if weights.size("num_bits") == 4:
         weights.only("group_size", 16)

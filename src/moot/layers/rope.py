@@ -23,6 +23,8 @@ def read_rope(config: Config, head_dim: int) -> Rope:
     for settings in (config, rope):
         settings.only("partial_rotary_factor", 1)
         settings.only("rope_interleaved", False)
+    if not {"rope_type", "type"} & rope.values.keys() and rope.values.keys() - {"rope_theta"}:
+        rope.reject("rope_type", "one of " + ", ".join(_STRETCHES))
     stretch = rope.choice("rope_type" if "rope_type" in rope else "type", _STRETCHES, "default")
     theta = rope.number("rope_theta", config.number("rope_theta", 10000.0))
     inv_freq = 1 / theta ** (torch.arange(0, head_dim, 2) / head_dim)

@@ -55,4 +55,4 @@ class Weights(ABC):
     def _matrices(
         self, parts: Sequence[Stored], use: Use, bias: Tensor | None = None, pieces: int = 1
     ) -> list[Matrix]:
-        """The parts' rows joined, then cut into equal pieces."""
+        """The parts' rows joined into one matrix, or one part's rows cut into equal pieces."""

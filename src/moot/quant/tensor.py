@@ -45,17 +45,18 @@ class QuantTensor:
         *seams, rows = accumulate(part.shape[-2] for part in parts)
         group_rows = math.gcd(first.encoding.group_rows, *seams)
         parts = [part._regroup(group_rows, part.encoding.group_size) for part in parts]
+        encoding = _shared_encoding(parts)
         joined = {name: torch.cat([part._grids()[name] for part in parts], -2) for name in first._grids()}
         if any(part.tensor_scale is not None for part in parts):
             joined["tensor_scale"] = torch.cat([part._row_scales() for part in parts], -1)
-        return cls(_shared_encoding(parts), (*first.shape[:-2], rows, first.shape[-1]), **joined)
+        return cls(encoding, (*first.shape[:-2], rows, first.shape[-1]), **joined)
 
     @classmethod
     def stack(cls, experts: Sequence["QuantTensor"]) -> "QuantTensor":
         """A stack of matrices that share an encoding and a shape."""
-        first, tensors = experts[0], [expert._tensors() for expert in experts]
+        encoding, tensors = _shared_encoding(experts), [expert._tensors() for expert in experts]
         stacked = {name: torch.stack([each[name] for each in tensors]) for name in tensors[0]}
-        return cls(_shared_encoding(experts), (len(experts), *first.shape), **stacked)
+        return cls(encoding, (len(experts), *experts[0].shape), **stacked)
 
     @property
     def nbytes(self) -> int:

@@ -134,22 +134,29 @@ class _Loader(Weights):
     def _matrices(
         self, parts: Sequence[Stored], use: Use, bias: Tensor | None = None, pieces: int = 1
     ) -> list[Matrix]:
-        weight = QuantTensor.join([self._read(part, use) for part in parts])
-        rows = weight.shape[-2] // pieces
-        matrices = [self.kernels.pack(weight.rows(i * rows, (i + 1) * rows), bias) for i in range(pieces)]
-        self.packed[weight.encoding] += sum(matrix.nbytes for matrix in matrices)
+        wholes = {part.name: part.read(self.kernels.device) for part in parts}
+        matrices = []
+        for piece in range(pieces):
+            cut = [self._prepare(name, _piece(whole, piece, pieces), use) for name, whole in wholes.items()]
+            weight = QuantTensor.join(cut)
+            matrices.append(self.kernels.pack(weight, bias))
+            self.packed[weight.encoding] += matrices[-1].nbytes
+        self.advance(sum(part.nbytes for part in parts))
         return matrices
 
-    def _read(self, part: Stored, use: Use) -> QuantTensor:
-        weight = part.read(self.kernels.device)
+    def _prepare(self, name: str, weight: QuantTensor, use: Use) -> QuantTensor:
         if kind := choose_type(self.isq, use):
             weight = quantize(weight.codes, kind)
         if not weight.has_finite_scales():
             raise CheckpointError(
-                f"{part.name} has a scale that is infinite or NaN; download the model again, or use another"
+                f"{name} has a scale that is infinite or NaN; download the model again, or use another"
             )
-        self.advance(part.nbytes)
         return weight
+
+
+def _piece(weight: QuantTensor, index: int, count: int) -> QuantTensor:
+    rows = weight.shape[-2] // count
+    return weight.rows(index * rows, (index + 1) * rows)
 
 
 def _size(nbytes: int) -> str:

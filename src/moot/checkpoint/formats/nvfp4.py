@@ -15,10 +15,12 @@ def recognise(parts: Mapping[str, Header], shape: Shape) -> Reader | None:
     rows, columns = shape
     codes = Layout(("U8",), ((rows, ceil_div(columns, 2)),))
     groups = Layout(("F8_E4M3",), ((rows, ceil_div(columns, 16)),))
-    if "weight_global_scale" in parts:
+    dtypes = {suffix: header.dtype for suffix, header in parts.items()}
+    has_groups = dtypes.get("weight_scale") == "F8_E4M3"
+    if "weight_global_scale" in parts or (has_groups and "weight_packed" in parts):
         layouts = {"weight_packed": codes, "weight_scale": groups, "weight_global_scale": SCALAR}
         return Reader(NVFP4, layouts, _from_compressed_tensors)
-    if "weight_scale_2" in parts:
+    if "weight_scale_2" in parts or (has_groups and dtypes.get("weight") == "U8"):
         return Reader(
             NVFP4, {"weight": codes, "weight_scale": groups, "weight_scale_2": SCALAR}, _from_modelopt
         )

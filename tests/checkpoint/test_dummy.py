@@ -1,0 +1,130 @@
+"""`--load-format dummy`."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from moot.core.config import EngineConfig
+from moot.core.errors import CheckpointError
+from moot.runner.loading import open_model
+from tests.support.checkpoints import CASES, case_folder, edit_json
+from tests.support.forward import Keeper, load, moot_logits, prompt_batch, random_tokens
+
+ROOT = Path(__file__).parents[2]
+BENCHMARK_MODELS = ROOT / "benchmarks" / "models"
+REAL_CONFIGS = ROOT.parent / "shared" / "data" / "real-configs"
+
+NVFP4 = "e2m1 with float8_e4m3fn scales per 1x16"
+FP8_BLOCK = "e4m3 with float32 scales per 128x128"
+
+
+def configuration(source, target, **changes):
+    """A folder with nothing but the configuration."""
+    for file in source.glob("*config.json"):
+        shutil.copyfile(file, target / file.name)
+    edit_json(target / "config.json", **changes)
+    return target
+
+
+def weights(model):
+    """The matrices by name."""
+    found = {"embedding": model.embedding, "head": model.head}
+    for index, layer in enumerate(model.layers):
+        mlp = vars(layer.mlp) | (vars(layer.mlp.experts) if hasattr(layer.mlp, "experts") else {})
+        found |= {f"{index}.{name}": mlp[name] for name in ("router", "gate", "up", "down") if name in mlp}
+        found |= {f"{index}.qkv{part}": matrix for part, matrix in enumerate(layer.attention.qkv)}
+        found[f"{index}.output"] = layer.attention.output
+    return {name: matrix.weight for name, matrix in found.items()}
+
+
+def dummy_weights(folder):
+    return weights(load(folder, Keeper(), load_format="dummy"))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_encodings_are_those_of_the_real_checkpoint(tmp_path, name):
+    def describe(found):
+        return {key: (w.encoding.code, w.encoding.group_size, w.codes.shape) for key, w in found.items()}
+
+    real = weights(load(case_folder(name), Keeper()))
+    assert describe(dummy_weights(configuration(case_folder(name), tmp_path))) == describe(real)
+
+
+@pytest.mark.parametrize("name", ["qwen3-moe-bf16", "nvfp4-103-experts", "fp8-tensor", "fp8-native", "mixed"])
+def test_weights_are_seeded_centred_and_of_the_right_size(tmp_path, name):
+    folder = configuration(case_folder(name), tmp_path, hidden_size=512)
+    first, again = dummy_weights(folder), dummy_weights(folder)
+    for key, weight in first.items():
+        values = weight.dequantize()
+        deviation = {"embedding": 1, "head": 0.02, "router": 0.02}.get(key.split(".")[-1], 0.003)
+        assert values.equal(again[key].dequantize())
+        assert values.std() == pytest.approx(deviation, rel=0.2)
+        assert values.mean().abs() < 5 * deviation / values.numel() ** 0.5
+    assert not first["0.output"].dequantize().equal(first["1.output"].dequantize())
+
+
+@pytest.mark.parametrize("name", ["coder-nvfp4", "reap-nvfp4", "coder-fp8"])
+def test_tokens_route_nearly_uniformly(tmp_path, name):
+    small = {"num_hidden_layers": 2, "vocab_size": 4096, "moe_intermediate_size": 16}
+    model = load(configuration(BENCHMARK_MODELS / name, tmp_path, **small), load_format="dummy")
+    batch = prompt_batch(random_tokens(128, 4096))
+    assert moot_logits(model, batch).isfinite().all()
+    count = model.layers[0].mlp.router.shape[0]
+    for routes in batch.routes:
+        distinct = torch.tensor([float(len(step.unique())) for step in routes.split(8)])
+        assert distinct.mean() == pytest.approx(count * (1 - (1 - 8 / count) ** 8), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("name", "gigabytes"), [("coder-nvfp4", 18.09), ("reap-nvfp4", 14.88), ("coder-fp8", 31.17)]
+)
+def test_the_full_size_is_known_without_making_anything(name, gigabytes):
+    source = open_model(EngineConfig(str(BENCHMARK_MODELS / name), load_format="dummy"))
+    assert source.weight_bytes / 1e9 == pytest.approx(gigabytes, abs=0.01)
+
+
+def test_modelopt_mixed_precision(tmp_path):
+    layers = {
+        "model.layers.0.mlp.experts": {"quant_algo": "W4A16_NVFP4"},
+        "model.layers.1.self_attn.o_proj": {"quant_algo": "FP8"},
+    }
+    declared = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    edit_json(tmp_path / "hf_quant_config.json", quantization=declared)
+    made = dummy_weights(configuration(case_folder("qwen3-moe-bf16"), tmp_path))
+    quantized = {key: str(weight.encoding) for key, weight in made.items() if not weight.encoding.is_plain}
+    assert quantized == {"0.gate": NVFP4, "0.up": NVFP4, "0.down": NVFP4, "1.output": "e4m3"}
+
+
+@pytest.mark.parametrize(
+    ("folder", "projections", "router"),
+    [
+        (BENCHMARK_MODELS / "coder-nvfp4", NVFP4, "bf16"),
+        (BENCHMARK_MODELS / "reap-nvfp4", NVFP4, NVFP4),
+        (BENCHMARK_MODELS / "coder-fp8", FP8_BLOCK, "bf16"),
+        (REAL_CONFIGS / "nvidia--Qwen3-235B-A22B-NVFP4", NVFP4, "bf16"),
+        (REAL_CONFIGS / "Qwen--Qwen3-235B-A22B", "bf16", "bf16"),
+        (REAL_CONFIGS / "Qwen--Qwen3-235B-A22B-FP8", FP8_BLOCK, "bf16"),
+        (REAL_CONFIGS / "Qwen--Qwen3-30B-A3B-FP8", FP8_BLOCK, "bf16"),
+        (REAL_CONFIGS / "Qwen--Qwen3-Coder-30B-A3B-Instruct", "bf16", "bf16"),
+        (REAL_CONFIGS / "Qwen--Qwen3-8B", "bf16", None),
+        (REAL_CONFIGS / "ibm-granite--granite-3.1-1b-a400m-instruct", "bf16", "bf16"),
+    ],
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_published_configurations(tmp_path, folder, projections, router):
+    if not folder.exists():
+        pytest.skip("third-party configurations are absent")
+    small = {"num_hidden_layers": 1, "vocab_size": 99, "moe_intermediate_size": 16, "intermediate_size": 16}
+    made = {k: str(w.encoding) for k, w in dummy_weights(configuration(folder, tmp_path, **small)).items()}
+    assert (made.pop("embedding"), made.pop("head"), made.pop("0.router", None)) == ("bf16", "bf16", router)
+    assert set(made.values()) == {projections}
+
+
+@pytest.mark.parametrize("name", ["moonshotai--Kimi-K2.5", "openai--gpt-oss-20b", "deepseek-ai--DeepSeek-R1"])
+def test_other_families_are_refused(name):
+    if not REAL_CONFIGS.exists():
+        pytest.skip("third-party configurations are absent")
+    with pytest.raises(CheckpointError, match="has architectures"):
+        open_model(EngineConfig(str(REAL_CONFIGS / name), load_format="dummy"))
