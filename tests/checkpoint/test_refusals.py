@@ -187,7 +187,7 @@ def test_shard_truncated_while_loading(copy):
     folder = copy("qwen3-moe-bf16")
     source = opening(folder)()
     (folder / SHARD).write_bytes(b"")
-    refused(lambda: source.load(EXACT), "cannot read")
+    refused(lambda: source.load(EXACT), SHARD, "truncated")
 
 
 @pytest.mark.parametrize("file", [SHARD, INDEX, "config.json"])

@@ -1,6 +1,5 @@
 """A checkpoint in safetensors files: finds each module's tensors, checks them and picks their reader."""
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -9,8 +8,8 @@ import torch
 
 from moot.checkpoint import formats
 from moot.checkpoint.base import Checkpoint, Shape, Stored
-from moot.checkpoint.formats.reader import DTYPES, FLOATS, Layout, Reader
-from moot.checkpoint.shards import Header, Shards
+from moot.checkpoint.formats.reader import Layout, Reader
+from moot.checkpoint.shards import FLOATS, Header, Shards
 from moot.core.errors import CheckpointError
 from moot.quant import Encoding, QuantTensor
 from moot.quant.policy import Use
@@ -58,7 +57,7 @@ class SafetensorsCheckpoint(Checkpoint):
         def read(device: torch.device) -> QuantTensor:
             return QuantTensor.plain(self._shards.read([name], device)[0])
 
-        return Stored(name, encoding, (size,), _nbytes(header), read)
+        return Stored(name, encoding, (size,), header.nbytes, read)
 
     def check_explained(self) -> None:
         if self._unexplained:
@@ -80,7 +79,7 @@ class SafetensorsCheckpoint(Checkpoint):
                     self._check_alike(first, module, shape[-2:])
                     self._claim(name, Layout((header.dtype,), (header.shape,)))
             self._unexplained.difference_update(names[suffix])
-            nbytes += len(modules) * _nbytes(header)
+            nbytes += len(modules) * header.nbytes
 
         def read(device: torch.device) -> QuantTensor:
             tensors = [self._shards.read(each, device) for each in names.values()]
@@ -127,10 +126,6 @@ def _split(name: str) -> tuple[str, str]:
         module, rest = stacked.groups()
         return module, "weight" if rest is None else rest if rest in _UNUSED else f"weight_{rest}"
     return module, suffix
-
-
-def _nbytes(header: Header) -> int:
-    return math.prod(header.shape) * DTYPES[header.dtype].itemsize
 
 
 def _listing(headers: Mapping[str, Header]) -> str:

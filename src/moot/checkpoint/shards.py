@@ -1,8 +1,15 @@
-"""The safetensors files of a folder, as one collection of tensors."""
+"""The safetensors files of a folder, as one collection of tensors.
 
+The library validates each file. Its tensors are then read straight into their stack, with one copy and
+without a mapping, whose pages would stay resident beside the packed weights.
+"""
+
+import json
+import math
 from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -11,11 +18,18 @@ from torch import Tensor
 from moot.checkpoint.files import check_present, shard_names
 from moot.core.errors import CheckpointError
 
+FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+DTYPES = FLOATS | {"F8_E4M3": torch.float8_e4m3fn, "U8": torch.uint8}
+
 
 class Header(NamedTuple):
     dtype: str
-    """As safetensors spells it: BF16, F8_E4M3, U8."""
+    """As safetensors spells it. Only those in `DTYPES` can be read."""
     shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
 
     def __str__(self) -> str:
         return f"{self.dtype} {list(self.shape)}"
@@ -24,39 +38,37 @@ class Header(NamedTuple):
 class Shards:
     def __init__(self, folder: Path) -> None:
         self.headers: dict[str, Header] = {}
-        self._files: dict[str, safe_open] = {}
-        for shard in shard_names(folder):
-            file = _open(folder / shard)
-            for name in file.offset_keys():
+        self._paths: dict[str, Path] = {}
+        self._offsets: dict[str, int] = {}
+        for path in (folder / shard for shard in shard_names(folder)):
+            entries, start = _read_header(path)
+            for name, entry in entries.items():
                 if name in self.headers:
-                    raise CheckpointError(f"{name} is in {shard} and in another shard; mend the index")
-                view = file.get_slice(name)
-                self.headers[name] = Header(view.get_dtype(), tuple(view.get_shape()))
-                self._files[name] = file
+                    raise CheckpointError(f"{name} is in {path.name} and in another shard; mend the index")
+                self.headers[name] = Header(entry["dtype"], tuple(entry["shape"]))
+                self._paths[name], self._offsets[name] = path, start + entry["data_offsets"][0]
 
     def read(self, names: Sequence[str], device: torch.device) -> Tensor:
         """Tensors of one dtype and shape, stacked on the host so that they cross to `device` at once."""
-        first = self._read(names[0])
-        if len(names) == 1:
-            return first[None].to(device)
-        stack = torch.empty(len(names), *first.shape, dtype=first.dtype, pin_memory=device.type == "cuda")
-        stack[0] = first
-        for index, name in enumerate(names[1:], 1):
-            stack[index] = self._read(name)
-        return stack.to(device)
-
-    def _read(self, name: str) -> Tensor:
-        try:
-            tensor: Tensor = self._files[name].get_tensor(name)
-        except SafetensorError as error:
-            raise CheckpointError(f"cannot read {name} ({error}); download the model again") from error
-        return tensor
+        header = self.headers[names[0]]
+        stack = torch.empty(len(names), header.nbytes, dtype=torch.uint8, pin_memory=device.type == "cuda")
+        for path, run in groupby(zip(names, stack.numpy(), strict=True), lambda pair: self._paths[pair[0]]):
+            with path.open("rb") as file:
+                for name, row in run:
+                    file.seek(self._offsets[name])
+                    if file.readinto(row) < len(row):
+                        raise CheckpointError(f"{path} was truncated while it was read; download it again")
+        return stack.to(device).view(DTYPES[header.dtype]).view(len(names), *header.shape)
 
 
-def _open(path: Path) -> safe_open:
+def _read_header(path: Path) -> tuple[dict[str, Any], int]:
+    """Each tensor's entry, and the position in the file from which their offsets count."""
     check_present(path)
     try:
-        # A mapping would keep every page that was read resident, beside the packed copy.
-        return safe_open(path, "pt", backend="pread")
+        safe_open(path, "numpy")
     except SafetensorError as error:
         raise CheckpointError(f"{path} is truncated or damaged ({error}); download it again") from error
+    with path.open("rb") as file:
+        entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        entries.pop("__metadata__", None)
+        return entries, file.tell()

@@ -64,7 +64,7 @@ class QuantTensor:
 
     def has_finite_scales(self) -> bool:
         scales = (tensor for name, tensor in self._tensors().items() if name != "codes")
-        return all(scale.float().isfinite().all() for scale in scales)
+        return all(map(_is_finite, scales))
 
     def experts(self, start: int, stop: int) -> "QuantTensor":
         cut = {name: tensor[start:stop] for name, tensor in self._tensors().items()}
@@ -157,6 +157,12 @@ class QuantTensor:
     def _grids(self) -> dict[str, Tensor]:
         """The tensors that have both rows and columns."""
         return {name: tensor for name, tensor in self._tensors().items() if name != "tensor_scale"}
+
+
+def _is_finite(scale: Tensor) -> bool:
+    if scale.dtype is torch.float8_e4m3fn:  # No infinities, and NaN has every bit but the sign set.
+        return bool((scale.view(torch.uint8) | 0x80).bitwise_not_().all())
+    return bool(scale.isfinite().all())
 
 
 def _repeat(grid: Tensor, times: tuple[int, int], size: Sequence[int]) -> Tensor:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from moot.checkpoint.base import Shape
-from moot.checkpoint.formats.reader import FLOATS, SCALAR, Layout, Reader, as_tensor_scale
-from moot.checkpoint.shards import Header
+from moot.checkpoint.formats.reader import SCALAR, Layout, Reader, as_tensor_scale
+from moot.checkpoint.shards import FLOATS, Header
 from moot.quant import Code, Encoding, QuantTensor
 from moot.quant.encoding import FP8, ceil_div
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from moot.checkpoint.base import Shape
-from moot.checkpoint.formats.reader import FLOATS, Layout, Reader
-from moot.checkpoint.shards import Header
+from moot.checkpoint.formats.reader import Layout, Reader
+from moot.checkpoint.shards import FLOATS, Header
 from moot.quant import Encoding, QuantTensor
 
 

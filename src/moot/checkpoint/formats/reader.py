@@ -3,14 +3,11 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from moot.checkpoint.base import Shape
+from moot.checkpoint.shards import FLOATS
 from moot.quant import Encoding, QuantTensor
-
-FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-DTYPES = FLOATS | {"F8_E4M3": torch.float8_e4m3fn, "U8": torch.uint8}
 
 
 @dataclass(frozen=True)
