@@ -24,6 +24,7 @@ CODES = {
 NO_CODE = len(CODES)
 DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float8_e4m3fn: 3}
 COLUMN_STEP = 16
+MAX_GROUP_SIZE = 128
 MAX_HEAD_DIM = 256
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moot.core.errors import CheckpointError
 from moot.kernels.cpu import library
-from moot.kernels.cpu.library import CODES, COLUMN_STEP, DTYPE_CODES, NO_CODE
+from moot.kernels.cpu.library import CODES, COLUMN_STEP, DTYPE_CODES, MAX_GROUP_SIZE, NO_CODE
 from moot.kernels.records import Matrix
 from moot.quant import Encoding, QuantTensor
 
@@ -56,13 +56,17 @@ def pack(native: ctypes.CDLL, pool: int, weight: QuantTensor, bias: Tensor | Non
             f"the CPU kernels cannot decode weights in {encoding}; use a plain, NVFP4 or FP8 checkpoint"
         )
     *experts, rows, columns = weight.shape
+    group_size, group_scale = encoding.group_size or MAX_GROUP_SIZE, weight.group_scale
+    if group_scale is not None and group_size > MAX_GROUP_SIZE:
+        part = math.gcd(group_size, MAX_GROUP_SIZE)
+        group_size, group_scale = part, group_scale.repeat_interleave(group_size // part, -1)
     header = library.Matrix(
         experts=math.prod(experts),
         rows=rows,
         columns=columns,
-        group_size=encoding.group_size or padded(columns),
+        group_size=group_size,
         code=CODES[encoding.code, encoding.bits],
-        scale_code=NO_CODE if weight.group_scale is None else DTYPE_CODES[weight.group_scale.dtype],
+        scale_code=NO_CODE if group_scale is None else DTYPE_CODES[group_scale.dtype],
         has_row_scale=weight.tensor_scale is not None,
         has_bias=bias is not None,
     )
@@ -70,6 +74,6 @@ def pack(native: ctypes.CDLL, pool: int, weight: QuantTensor, bias: Tensor | Non
     header.data = panels.data_ptr()
     per_row = [None if each is None else _source(each[..., None]) for each in (weight.tensor_scale, bias)]
     native.moot_pack(
-        pool, header, _source(weight.codes), _source(weight.group_scale, encoding.group_rows), *per_row
+        pool, header, _source(weight.codes), _source(group_scale, encoding.group_rows), *per_row
     )
     return PanelMatrix(weight.shape, panels.nbytes, panels, header, ctypes.addressof(header))

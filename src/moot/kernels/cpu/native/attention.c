@@ -1,16 +1,16 @@
-// Flash attention over the paged cache, in three jobs:
+// Attention over the paged cache, in three jobs:
 //
 //   1. for each token, norm and rotate q and k, and store k and v;
-//   2. for each KV head and tile of queries, walk a range of positions in blocks of PANEL, with a running softmax;
+//   2. for each KV head, attend a run of queries to a range of positions (flash.c);
 //   3. for each token, merge the parts that its ranges gave, in order.
 //
 // A query is one head of one token. A prompt's query has a single range; a generated token's is split every
-// SPLIT positions, to occupy more threads than there are KV heads. Blocks and splits start at absolute
-// positions, and a query reads nothing past its own, so its tile does not matter to its result.
+// SPLIT positions, to occupy more threads than there are KV heads. Ranges start at absolute positions.
 #include <limits.h>
 
 #include "batch.h"
-#include "cache.h"
+#include "flash.h"
+#include "matrix.h"
 #include "norm.h"
 #include "pool.h"
 
@@ -25,12 +25,7 @@ typedef struct {
 // Consecutive queries of one sequence, numbered token by token within a KV head, and one of their ranges.
 typedef struct {
     int first, count, range;
-} Tile;
-
-// One query's result over one range, before the division by `total`.
-typedef struct {
-    float peak, total, sums[];
-} Part;
+} Work;
 
 typedef struct {
     const Spec *spec;
@@ -41,8 +36,8 @@ typedef struct {
     int split;
     float *queries;    // [tokens, heads, head_dim]: rotated and scaled
     int *first_range;  // [tokens + 1]: how many ranges the earlier tokens have
-    Tile *tiles;
-    int tile_count;
+    Work *work;
+    int work_count;
     float *parts;  // a Part for each of [ranges, heads]
 } Attention;
 
@@ -79,79 +74,25 @@ static void prepare_task(const void *job, int token) {
     }
 }
 
-// Turn a block's first `visible` scores into weights relative to the running `peak`, and add them to `total`.
-// Returns what the sums so far must be multiplied by.
-INLINE float softmax_step(float *scores, int visible, float *peak, Floats *total) {
-    Floats score[PANEL_VECTORS], top = splat(*peak);
-    UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
-        score[v] = choose(lane_numbers() < visible - v * LANES, load(scores + v * LANES), splat(-INFINITY));
-        top = larger(top, score[v]);
-    }
-    float raised = largest_lane(top), decay = 1;
-    if (raised > *peak) decay = exponential(splat(*peak - raised))[0], *peak = raised;
-    *total *= decay;
-    UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
-        Floats weight = exponential(score[v] - *peak);
-        store(scores + v * LANES, weight);
-        *total += weight;
-    }
-    return decay;
-}
-
 static void attend_task(const void *job, int index) {
     const Attention *a = job;
-    const Cache *cache = a->cache;
-    const Tile *tile = &a->tiles[a->tile_count - 1 - index % a->tile_count];  // a prompt's longest first
-    const int kv_head = index / a->tile_count, group = a->spec->heads / cache->heads, count = tile->count;
-    const int dim = cache->head_dim, dim_panels = divide_up(dim, PANEL);
-    const int *pages = pages_of(a->batch, tile->first / group);
+    const Work *work = &a->work[a->work_count - 1 - index % a->work_count];  // a prompt's longest first
+    const int kv_head = index / a->work_count, group = a->spec->heads / a->cache->heads;
+    const int start = work->range * a->split;
 
-    ALIGNED PanelRow staged[MAX_HEAD_DIM], scores[MAX_ROWS], sums[MAX_HEAD_DIM / PANEL][MAX_ROWS];
-    const float *queries[MAX_ROWS], *weights[MAX_ROWS];
-    int ends[MAX_ROWS];
-    float peaks[MAX_ROWS];
-    Floats totals[MAX_ROWS];
-    for (int q = 0; q < count; q++) {
-        int token = (tile->first + q) / group, head = kv_head * group + (tile->first + q) % group;
-        queries[q] = a->queries + ((size_t)token * a->spec->heads + head) * dim;
-        weights[q] = scores[q], ends[q] = a->batch->positions[token] + 1;
-        peaks[q] = -INFINITY, totals[q] = splat(0);
+    Query queries[MAX_QUERIES];
+    int count = 0;
+    for (int query = work->first; query < work->first + work->count; query++) {
+        int token = query / group, head = kv_head * group + query % group;
+        int length = a->batch->positions[token] + 1 - start;
+        if (length <= 0) continue;
+        queries[count++] = (Query){
+            .vector = a->queries + ((size_t)token * a->spec->heads + head) * a->cache->head_dim,
+            .end = start + least(length, a->split),
+            .result = part_at(a, token, work->range, head),
+        };
     }
-    for (int p = 0; p < dim_panels; p++) memset(sums[p], 0, count * sizeof(PanelRow));
-
-    const int start = tile->range * a->split, end = start + least(a->split, ends[count - 1] - start);
-    for (int block = start, first = 0; block < end; block += PANEL) {
-        int length = least(PANEL, end - block);
-        while (ends[first] <= block) first++;
-
-        cache_keys(cache, pages, kv_head, block, length, staged);
-        memset(scores[first], 0, (count - first) * sizeof(PanelRow));
-        accumulate(staged, dim, queries + first, 0, count - first, scores + first);
-        for (int q = first; q < count; q++) {
-            float decay = softmax_step(scores[q], ends[q] - block, &peaks[q], &totals[q]);
-            if (decay == 1) continue;
-            for (int p = 0; p < dim_panels; p++)
-                for (int i = 0; i < PANEL; i++) sums[p][q][i] *= decay;
-        }
-        for (int p = 0; p < dim_panels; p++) {
-            cache_values(cache, pages, kv_head, block, length, p * PANEL, staged);
-            // A weight of zero would not hide a later NaN, so on the diagonal each query stops where it ends.
-            for (int q = first, rows; q < count; q += rows) {
-                int shared = least(length, ends[q] - block);
-                rows = shared == length ? count - q : least(TILE_ROWS, count - q);
-                accumulate(staged, shared, weights + q, 0, rows, sums[p] + q);
-                for (int r = q; r < q + rows && shared < length; r++)
-                    accumulate(staged + shared, least(length, ends[r] - block) - shared, weights + r, shared, 1, sums[p] + r);
-            }
-        }
-    }
-
-    for (int q = 0; q < count; q++) {
-        if (ends[q] <= start) continue;
-        Part *part = part_at(a, (tile->first + q) / group, tile->range, kv_head * group + (tile->first + q) % group);
-        part->peak = peaks[q], part->total = sum_of_lanes(totals[q]);
-        for (int d = 0; d < dim; d += PANEL) memcpy(part->sums + d, sums[d / PANEL][q], least(PANEL, dim - d) * sizeof(float));
-    }
+    flash_attend(a->cache, pages_of(a->batch, work->first / group), kv_head, start, queries, count);
 }
 
 static void merge_task(const void *job, int token) {
@@ -172,16 +113,16 @@ static void merge_task(const void *job, int token) {
     }
 }
 
-static void cut_tiles(Attention *a, int group) {
+static void divide_work(Attention *a, int group) {
     const Batch *batch = a->batch;
     for (int token = 0, next; token < batch->tokens; token = next) {
         for (next = token + 1; next < batch->tokens && batch->slots[next] == batch->slots[token] &&
                                batch->positions[next] == batch->positions[next - 1] + 1;)
             next++;
-        for (int first = token * group; first < next * group; first += MAX_ROWS) {
-            int count = least(MAX_ROWS, next * group - first), last = (first + count - 1) / group;
+        for (int first = token * group; first < next * group; first += MAX_QUERIES) {
+            int count = least(MAX_QUERIES, next * group - first), last = (first + count - 1) / group;
             for (int range = 0; range <= batch->positions[last] / a->split; range++)
-                a->tiles[a->tile_count++] = (Tile){first, count, range};
+                a->work[a->work_count++] = (Work){first, count, range};
         }
     }
 }
@@ -194,19 +135,19 @@ EXPORT bool moot_attend(Pool *pool, const float *qkv, const Spec *spec, const Ca
     size_t sizes[] = {
         sizeof(float) * tokens * spec->heads * cache->head_dim,
         sizeof(int) * (tokens + 1),
-        sizeof(Tile) * ranges * divide_up(group, MAX_ROWS),
+        sizeof(Work) * ranges * divide_up(group, MAX_QUERIES),
         sizeof(float) * ranges * spec->heads * (cache->head_dim + 2),
     };
     void *arrays[4];
     if (!pool_workspace(pool, 4, sizes, arrays)) return false;
-    a.queries = arrays[0], a.first_range = arrays[1], a.tiles = arrays[2], a.parts = arrays[3];
+    a.queries = arrays[0], a.first_range = arrays[1], a.work = arrays[2], a.parts = arrays[3];
     a.first_range[0] = 0;
     for (size_t token = 0; token < tokens; token++)
         a.first_range[token + 1] = a.first_range[token] + batch->positions[token] / a.split + 1;
-    cut_tiles(&a, group);
+    divide_work(&a, group);
 
     pool_run(pool, prepare_task, &a, tokens);
-    pool_run(pool, attend_task, &a, a.tile_count * cache->heads);
+    pool_run(pool, attend_task, &a, a.work_count * cache->heads);
     pool_run(pool, merge_task, &a, tokens);
     return true;
 }

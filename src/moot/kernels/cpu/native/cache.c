@@ -2,13 +2,6 @@
 
 #include <math.h>
 
-enum { KEYS, VALUES };
-
-// The number of the first of PAGE_TOKENS keys or values, counting through the whole cache.
-INLINE size_t page_start(const Cache *cache, const int *pages, int head, int position, int part) {
-    return (((size_t)pages[position / PAGE_TOKENS] * cache->heads + head) * 2 + part) * PAGE_TOKENS;
-}
-
 // Round a finite float that is within range to nearest even, in a format with a smaller exponent.
 INLINE uint32_t narrow(float x, int exponent_bits, int mantissa_bits) {
     const int dropped = 23 - mantissa_bits, rebias = 128 - (1 << (exponent_bits - 1));
@@ -49,46 +42,4 @@ void cache_store(const Cache *cache, const int *pages, int head, int position, c
     int token = position % PAGE_TOKENS;
     store_vector(cache, page_start(cache, pages, head, position, KEYS), token, token, PAGE_TOKENS, key);
     store_vector(cache, page_start(cache, pages, head, position, VALUES), token, token * cache->head_dim, 1, value);
-}
-
-INLINE void decode_keys(Code code, const Cache *cache, const int *pages, int head, int first, int count, PanelRow *keys) {
-    const int size = unit_bytes(code), head_dim = cache->head_dim;
-    for (int t = 0; t < PANEL; t += LANES) {
-        if (t >= count) {
-            for (int d = 0; d < head_dim; d++) store(keys[d] + t, splat(0));
-            continue;
-        }
-        size_t start = page_start(cache, pages, head, first + t, KEYS);
-        const uint8_t *units = cache->data + (start * head_dim + t % PAGE_TOKENS) * size;
-        Floats scale = code == E4M3 ? load(cache->scales + start + t % PAGE_TOKENS) * code_factor(code) : splat(1);
-        for (int d = 0; d < head_dim; d++) store(keys[d] + t, decode(code, units + d * PAGE_TOKENS * size, 0) * scale);
-    }
-}
-
-INLINE void decode_values(Code code, const Cache *cache, const int *pages, int head, int first, int count, int dim,
-                          PanelRow *values) {
-    const int size = unit_bytes(code), head_dim = cache->head_dim, width = least(PANEL, head_dim - dim);
-    for (int page = 0; page < count; page += PAGE_TOKENS) {
-        size_t start = page_start(cache, pages, head, first + page, VALUES);
-        for (int t = 0; t < least(PAGE_TOKENS, count - page); t++) {
-            const uint8_t *units = cache->data + ((start + t) * head_dim + dim) * size;
-            uint8_t copy[PANEL * sizeof(uint16_t)];
-            if (width < PANEL) units = memcpy(memset(copy, 0, sizeof copy), units, width * size);
-            float scale = code == E4M3 ? cache->scales[start + t] * code_factor(code) : 1;
-            UNROLLED for (int d = 0; d < PANEL; d += LANES) store(values[page + t] + d, decode(code, units + d * size, 0) * scale);
-        }
-    }
-}
-
-#define FOR_CACHE_CODE(function, ...)                          \
-    (cache->code == BF16  ? function(BF16, cache, __VA_ARGS__) \
-     : cache->code == F16 ? function(F16, cache, __VA_ARGS__)  \
-                          : function(E4M3, cache, __VA_ARGS__))
-
-void cache_keys(const Cache *cache, const int *pages, int head, int first, int count, PanelRow *keys) {
-    FOR_CACHE_CODE(decode_keys, pages, head, first, count, keys);
-}
-
-void cache_values(const Cache *cache, const int *pages, int head, int first, int count, int dim, PanelRow *values) {
-    FOR_CACHE_CODE(decode_values, pages, head, first, count, dim, values);
 }

@@ -1,8 +1,8 @@
 // The paged KV cache. For each page and head it holds the keys as [head_dim, PAGE_TOKENS], then the values
-// as [PAGE_TOKENS, head_dim], so that both decode straight into the panels that `accumulate` multiplies.
+// as [PAGE_TOKENS, head_dim]: in both of attention's products, a vector then runs along the outputs.
 #pragma once
 
-#include "matmul.h"
+#include "codes.h"
 
 #define PAGE_TOKENS 16
 #define MAX_HEAD_DIM 256
@@ -14,12 +14,11 @@ typedef struct {
     int heads, head_dim;
 } Cache;
 
+enum { KEYS, VALUES };
+
+// How many keys and values in the cache precede the keys, or the values, of the page that holds `position`.
+INLINE size_t page_start(const Cache *cache, const int *pages, int head, int position, int part) {
+    return (((size_t)pages[position / PAGE_TOKENS] * cache->heads + head) * 2 + part) * PAGE_TOKENS;
+}
+
 void cache_store(const Cache *cache, const int *pages, int head, int position, const float *key, const float *value);
-
-// The next two decode `count` positions, at most PANEL, from `first`, a multiple of PAGE_TOKENS.
-
-// keys[d][t]. Lanes from `count` on are garbage.
-void cache_keys(const Cache *cache, const int *pages, int head, int first, int count, PanelRow *keys);
-
-// values[t][d - dim], for PANEL dimensions from `dim`. Lanes past the head's end are zero.
-void cache_values(const Cache *cache, const int *pages, int head, int first, int count, int dim, PanelRow *values);

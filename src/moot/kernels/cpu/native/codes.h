@@ -21,7 +21,6 @@ typedef enum { FOR_EACH_CODE(NAME) NO_CODE } Code;
 
 INLINE int code_bits(Code code) { return (const int[]){FOR_EACH_CODE(BITS) 0}[code]; }
 INLINE int unit_bytes(Code code) { return (const int[]){FOR_EACH_CODE(UNIT) 0}[code]; }
-INLINE bool is_plain(Code code) { return code == F32 || code == F16 || code == BF16; }
 
 // What `decode` must be multiplied by. Callers fold it into a scale that they apply anyway.
 INLINE float code_factor(Code code) { return code == E4M3 ? 256 : 1; }
@@ -29,7 +28,7 @@ INLINE float code_factor(Code code) { return code == E4M3 ? 256 : 1; }
 // Code number `index` of each of LANES consecutive units.
 INLINE Floats decode(Code code, const uint8_t *units, int index) {
     switch (code) {
-    case F32: return READ(Floats, units);
+    case F32: return load((const float *)units);
     case F16: return from_f16(READ(Halves, units));
     case BF16: return (Floats)(widen_halves(READ(Halves, units)) << 16);
     // Moved into a float16's fields, where subnormals are exact and cost nothing. NaN reads as 480.

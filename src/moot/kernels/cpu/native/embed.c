@@ -11,7 +11,6 @@ typedef struct {
 } Embedding;
 
 static void embed_task(const void *job, int row) {
-    enum { BLOCK = 64 };
     const Embedding *e = job;
     const Matrix *m = e->table;
     int token = *token_of(e->batch, row), lane = token % PANEL;
@@ -19,11 +18,11 @@ static void embed_task(const void *job, int row) {
     float row_scale = m->has_row_scale ? ((const float *)(panel + row_scale_offset(m)))[lane] : 1;
     float *out = e->out + (size_t)row * m->columns;
 
-    ALIGNED PanelRow weights[BLOCK];
-    for (int first = 0; first < m->columns; first += BLOCK) {
-        int end = least(m->columns, first + BLOCK);
-        stage(m, panel, first, padded(end), weights);
-        for (int column = first; column < end; column++) out[column] = weights[column - first][lane] * row_scale * e->scale;
+    ALIGNED Group group;
+    for (int first = 0; first < m->columns; first += m->group_size) {
+        decode_group(m, panel, first, &group);
+        for (int c = 0; c < least(m->group_size, m->columns - first); c++)
+            out[first + c] = group.codes[c][lane] * group.scales[lane] * row_scale * e->scale;
     }
 }
 

@@ -1,106 +1,118 @@
-// Few rows multiply weights as they are decoded, at the speed of memory. More rows share weights that were
-// staged as float32, in register tiles of TILE_ROWS x PANEL.
+// One template multiplies a tile of activations with weights as it decodes them. For a few rows, that runs at
+// the speed of memory. For many, a stretch of the panel is first staged as float32, in the panel's own layout,
+// and the same template multiplies that.
 #include "matmul.h"
 
-#define DIRECT_ROWS (LANES == 16 ? 4 : 2)  // what the registers hold beside scales and a decoder
-#define STAGED_COLUMNS 256
+#ifndef STAGED_FROM_ROWS
+#define STAGED_FROM_ROWS (4 * TILE_ROWS)
+#endif
+#ifndef STAGED_COLUMNS
+#define STAGED_COLUMNS 128
+#endif
+#ifndef PREFETCH_BYTES
 #define PREFETCH_BYTES 4096
+#endif
 
-#define EACH_VECTOR(v) UNROLLED for (int v = 0; v < PANEL_VECTORS; v++)
-#define EACH_ROW(r) UNROLLED for (int r = 0; r < rows; r++)
+// Whole groups of a panel, which hold its columns [first, end).
+typedef struct {
+    const uint8_t *data;
+    Code scale_code;
+    int group_size, first, end;
+    ptrdiff_t ahead;  // how far beyond what it reads a product prefetches
+} Stretch;
 
-INLINE void tile(int rows, const PanelRow *weights, int columns, const float *const x[], int first, PanelRow *sums) {
-    Floats sum[TILE_ROWS][PANEL_VECTORS];
-    EACH_ROW(r) EACH_VECTOR(v) sum[r][v] = load(sums[r] + v * LANES);
-    for (ptrdiff_t c = 0; c < columns; c++) {
-        EACH_VECTOR(v) {
-            Floats weight = load(weights[c] + v * LANES);
-            EACH_ROW(r) sum[r][v] = multiply_add(splat(x[r][first + c]), weight, sum[r][v]);
-        }
-    }
-    EACH_ROW(r) EACH_VECTOR(v) store(sums[r] + v * LANES, sum[r][v]);
+INLINE void decode_scales(Code code, Code scale_code, const uint8_t *units, Floats scale[]) {
+#define DECODE_SCALES(name, ...)                                                                   \
+    EACH_VECTOR(v) scale[v] = decode(name, units + v * LANES * unit_bytes(name), 0) * (code_factor(name) * code_factor(code));
+#define CASE(name, ...) else if (scale_code == name) { DECODE_SCALES(name) }
+    if (scale_code == NO_CODE) { DECODE_SCALES(NO_CODE) }
+    CASE(F32) CASE(F16) CASE(BF16) else { DECODE_SCALES(E4M3) }
 }
 
-void accumulate(const PanelRow *weights, int columns, const float *const x[], int first, int rows, PanelRow *sums) {
-    for (; rows >= TILE_ROWS; rows -= TILE_ROWS, x += TILE_ROWS, sums += TILE_ROWS)
-        tile(TILE_ROWS, weights, columns, x, first, sums);
-    UNROLLED for (int rest = 1; rest < TILE_ROWS; rest++)
-        if (rows == rest) tile(rest, weights, columns, x, first, sums);
+// Vector `v` of column `c`, counting from a column that starts a unit.
+INLINE Floats decode_column(Code code, const uint8_t *codes, int c, int v) {
+    int per_unit = 8 * unit_bytes(code) / code_bits(code);
+    return decode(code, codes + (c / per_unit * PANEL + v * LANES) * unit_bytes(code), c % per_unit);
 }
 
-INLINE void load_scales(Code code, Code scale_code, const uint8_t *units, Floats scale[]) {
-    float factor = code_factor(code) * code_factor(scale_code);
-    EACH_VECTOR(v) scale[v] = decode(scale_code, units + v * LANES * unit_bytes(scale_code), 0) * factor;
+INLINE int column_bytes(Code code) { return PANEL * code_bits(code) / 8; }
+INLINE int columns_per_step(Code code) { return most(8 * unit_bytes(code), 8 * CACHE_LINE / PANEL) / code_bits(code) ?: 1; }
+
+INLINE void prefetch(const uint8_t *from, int bytes) {
+    UNROLLED for (int i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch(from + i);
 }
 
-// The template, for a constant `code` and number of `rows`. It decodes the columns [first, end) of a panel
-// and writes to `out` their products with each row of `x` or, for no rows, the weights themselves.
-INLINE void sweep(Code code, int rows, const Matrix *m, const uint8_t *panel, int first, int end,
-                  const float *const x[], PanelRow *out) {
-    const int per_unit = 8 * unit_bytes(code) / code_bits(code), step = most(per_unit, 4);
-    const int step_bytes = step * PANEL * code_bits(code) / 8;
-    const size_t scale_bytes = panel_offset(m, 1, 0);
-    int group = first / m->group_size;
-    const uint8_t *scales = panel + panel_offset(m, group, group * m->group_size);
-    const uint8_t *codes = panel + panel_offset(m, group + 1, first);
-    Floats sum[DIRECT_ROWS][PANEL_VECTORS] = {0}, scale[PANEL_VECTORS];
+// totals[r] += x[r] @ stretch, for a constant `code` and number of `rows`.
+INLINE void multiply_tile(Code code, int rows, Stretch s, const float *const x[], PanelRow *totals) {
+    const int step = columns_per_step(code), scale_bytes = column_bytes(s.scale_code);
+    const uint8_t *at = s.data;
+    for (ptrdiff_t column = s.first; column < s.end;) {
+        const uint8_t *scales = at;
+        for (int i = 0; i < scale_bytes; i += CACHE_LINE) __builtin_prefetch(scales + s.ahead + i);
+        at += scale_bytes;
 
-    for (ptrdiff_t column = first; column < end; scales = codes, codes += scale_bytes) {
-        if (!is_plain(code)) {
-            switch (m->scale_code) {
-#define LOAD_SCALES(name, ...) case name: load_scales(code, name, scales, scale); break;
-                FOR_EACH_CODE(LOAD_SCALES)
-                default: load_scales(code, NO_CODE, scales, scale);
-            }
-            for (size_t i = 0; i < scale_bytes; i += CACHE_LINE) __builtin_prefetch(scales + PREFETCH_BYTES + i);
-        }
-        for (int stop = least(end, ++group * m->group_size); column < stop; column += step, codes += step_bytes) {
-            UNROLLED for (int i = 0; i < step_bytes; i += CACHE_LINE) __builtin_prefetch(codes + PREFETCH_BYTES + i);
+        Tile sum;
+        EACH_ROW(r, rows) EACH_VECTOR(v) sum[r][v] = splat(0);
+        ptrdiff_t stop = least(s.end, column + s.group_size);
+        do {
+            prefetch(at + s.ahead, step * column_bytes(code));
             UNROLLED for (int c = 0; c < step; c++) EACH_VECTOR(v) {
-                const uint8_t *units = codes + (c / per_unit * PANEL + v * LANES) * unit_bytes(code);
-                Floats weight = decode(code, units, c % per_unit);
-                if (!is_plain(code)) weight *= scale[v];
-                if (rows == 0) store(out[column - first + c] + v * LANES, weight);
-                EACH_ROW(r) sum[r][v] = multiply_add(splat(x[r][column + c]), weight, sum[r][v]);
+                Floats weight = decode_column(code, at, c, v);
+                EACH_ROW(r, rows) sum[r][v] = multiply_add(splat(x[r][column + c]), weight, sum[r][v]);
             }
-        }
+            at += step * column_bytes(code);
+        } while ((column += step) < stop);
+
+        Floats scale[PANEL_VECTORS];
+        decode_scales(code, s.scale_code, scales, scale);
+        EACH_ROW(r, rows) EACH_VECTOR(v) store(totals[r] + v * LANES, multiply_add(sum[r][v], scale[v], load(totals[r] + v * LANES)));
     }
-    EACH_ROW(r) EACH_VECTOR(v) store(out[r] + v * LANES, sum[r][v]);
 }
 
-typedef void Sweep(int rows, const Matrix *, const uint8_t *, int, int, const float *const[], PanelRow *);
-
-#define DEFINE_SWEEP(name, ...)                                                                     \
-    static void sweep_##name(int rows, const Matrix *m, const uint8_t *panel, int first, int end,   \
-                             const float *const x[], PanelRow *out) {                               \
-        if (rows == 0) sweep(name, 0, m, panel, first, end, x, out);                                \
-        if (rows == 1) sweep(name, 1, m, panel, first, end, x, out);                                \
-        if (rows == 2) sweep(name, 2, m, panel, first, end, x, out);                                \
-        if (rows == 3 && DIRECT_ROWS >= 3) sweep(name, 3, m, panel, first, end, x, out);            \
-        if (rows == 4 && DIRECT_ROWS >= 4) sweep(name, 4, m, panel, first, end, x, out);            \
+INLINE void decode_columns(Code code, Code scale_code, const uint8_t *at, int columns, Group *out) {
+    const int step = columns_per_step(code);
+    Floats scale[PANEL_VECTORS];
+    decode_scales(code, scale_code, at, scale);
+    EACH_VECTOR(v) store(out->scales + v * LANES, scale[v]);
+    at += column_bytes(scale_code);
+    for (int column = 0; column < columns; column += step, at += step * column_bytes(code)) {
+        prefetch(at + PREFETCH_BYTES, step * column_bytes(code));
+        UNROLLED for (int c = 0; c < step; c++) EACH_VECTOR(v) store(out->codes[column + c] + v * LANES, decode_column(code, at, c, v));
     }
-#define SWEEP_NAME(name, ...) sweep_##name,
+}
 
-FOR_EACH_CODE(DEFINE_SWEEP)
-static Sweep *const sweeps[] = {FOR_EACH_CODE(SWEEP_NAME)};
+void decode_group(const Matrix *m, const uint8_t *panel, int first, Group *out) {
+    const uint8_t *at = panel + panel_offset(m, first / m->group_size, first);
+    int columns = least(m->group_size, padded(m->columns) - first);
+#define DECODE_GROUP(name, ...) if (m->code == name) decode_columns(name, m->scale_code, at, columns, out);
+    FOR_EACH_CODE(DECODE_GROUP)
+}
 
-void stage(const Matrix *m, const uint8_t *panel, int first, int end, PanelRow *weights) {
-    sweeps[m->code](0, m, panel, first, end, NULL, weights);
+#define DEFINE_PRODUCT(name, ...)                                                                   \
+    static void multiply_##name(Stretch s, const float *const x[], int rows, PanelRow *totals) {    \
+        for (int count; (count = next_tile(rows)); rows -= count, x += count, totals += count)      \
+            WITH_CONSTANT(height, count) multiply_tile(name, height, s, x, totals);                 \
+    }
+#define PRODUCT(name, ...) multiply_##name,
+FOR_EACH_CODE(DEFINE_PRODUCT)
+static void (*const products[])(Stretch, const float *const[], int, PanelRow *) = {FOR_EACH_CODE(PRODUCT)};
+
+static void multiply_staged(const Matrix *m, const uint8_t *panel, const float *const x[], int rows, PanelRow *totals) {
+    ALIGNED PanelRow staged[STAGED_COLUMNS + STAGED_COLUMNS / COLUMN_STEP + 128];
+    int columns = padded(m->columns), size = m->group_size, length = most(1, STAGED_COLUMNS / size) * size;
+    for (int first = 0; first < columns; first += length) {
+        int end = least(columns, first + length);
+        for (int column = first, row = 0; column < end; column += size, row += 1 + size)
+            decode_group(m, panel, column, (Group *)staged[row]);
+        multiply_F32((Stretch){(const uint8_t *)staged, F32, size, first, end, 0}, x, rows, totals);
+    }
 }
 
 void multiply(const Matrix *m, const uint8_t *panel, const float *const x[], int rows, PanelRow *out) {
-    int columns = padded(m->columns);
-    if (rows <= DIRECT_ROWS) {
-        sweeps[m->code](rows, m, panel, 0, columns, x, out);
-    } else {
-        ALIGNED PanelRow weights[STAGED_COLUMNS];
-        memset(out, 0, rows * sizeof(PanelRow));
-        for (int first = 0; first < columns; first += STAGED_COLUMNS) {
-            int end = least(columns, first + STAGED_COLUMNS);
-            stage(m, panel, first, end, weights);
-            accumulate(weights, end - first, x, first, rows, out);
-        }
-    }
+    memset(out, 0, rows * sizeof(PanelRow));
+    if (rows >= STAGED_FROM_ROWS) multiply_staged(m, panel, x, rows, out);
+    else products[m->code]((Stretch){panel, m->scale_code, m->group_size, 0, padded(m->columns), PREFETCH_BYTES}, x, rows, out);
+
     const float *row_scale = (const float *)(panel + row_scale_offset(m));
     const float *bias = (const float *)(panel + bias_offset(m));
     for (int r = 0; r < rows; r++) {

@@ -11,15 +11,15 @@
 #pragma once
 
 #include "codes.h"
+#include "tile.h"
 
-#define PANEL_VECTORS 4
-#define PANEL (PANEL_VECTORS * LANES)
 #define COLUMN_STEP 16
+#define MAX_GROUP_SIZE 128
 
 typedef struct {
     uint8_t *data;
     int experts, rows, columns;
-    int group_size;  // a multiple of COLUMN_STEP; without group scales, the padded row
+    int group_size;  // a multiple of COLUMN_STEP up to MAX_GROUP_SIZE, even without group scales
     Code code, scale_code;
     bool has_row_scale, has_bias;
 } Matrix;

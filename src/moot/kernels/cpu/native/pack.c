@@ -37,7 +37,6 @@ static void interleave(uint8_t *to, const Source *source, int expert, int row, i
 }
 
 static void pack_panel(const void *job, int index) {
-    enum { BLOCK = 128 };  // columns at a time, so that the lines being filled stay in the first-level cache
     const Packing *p = job;
     const Matrix *m = p->matrix;
     int expert = index / panel_count(m), row = index % panel_count(m) * PANEL, rows = least(PANEL, m->rows - row);
@@ -49,9 +48,8 @@ static void pack_panel(const void *job, int index) {
         if (scale_bytes)
             interleave(panel + panel_offset(m, group, first), p->group_scale, expert, row, rows,
                        group * scale_bytes, scale_bytes, scale_bytes);
-        for (int column = first, end = first + m->group_size; column < least(end, m->columns); column += BLOCK)
-            interleave(panel + panel_offset(m, group + 1, column), p->codes, expert, row, rows, column * bits / 8,
-                       least(BLOCK, end - column) * bits / 8, unit_bytes(m->code));
+        interleave(panel + panel_offset(m, group + 1, first), p->codes, expert, row, rows, first * bits / 8,
+                   m->group_size * bits / 8, unit_bytes(m->code));
     }
     if (m->has_row_scale) interleave(panel + row_scale_offset(m), p->row_scale, expert, row, rows, 0, 4, 4);
     if (m->has_bias) interleave(panel + bias_offset(m), p->bias, expert, row, rows, 0, 4, 4);
@@ -60,7 +58,7 @@ static void pack_panel(const void *job, int index) {
 EXPORT size_t moot_packed_bytes(const Matrix *m) { return (size_t)m->experts * panel_count(m) * panel_bytes(m); }
 
 // Streaming through small pages spends its time in the page tables. This is advice, and may go unheeded.
-static void prefer_huge_pages(uint8_t *data, size_t bytes) {
+EXPORT void moot_prefer_huge_pages(uint8_t *data, size_t bytes) {
 #ifdef MADV_HUGEPAGE
     const uintptr_t huge = 2 << 20, first = ((uintptr_t)data + huge - 1) & -huge, end = ((uintptr_t)data + bytes) & -huge;
     if (first < end) madvise((void *)first, end - first, MADV_HUGEPAGE);
@@ -69,6 +67,6 @@ static void prefer_huge_pages(uint8_t *data, size_t bytes) {
 
 EXPORT void moot_pack(Pool *pool, const Matrix *m, const Source *codes, const Source *group_scale,
                       const Source *row_scale, const Source *bias) {
-    prefer_huge_pages(m->data, moot_packed_bytes(m));
+    moot_prefer_huge_pages(m->data, moot_packed_bytes(m));
     pool_run(pool, pack_panel, &(Packing){m, codes, group_scale, row_scale, bias}, m->experts * panel_count(m));
 }

@@ -38,8 +38,10 @@ INLINE int most(int a, int b) { return a > b ? a : b; }
 INLINE int divide_up(int a, int b) { return a / b + (a % b != 0); }
 INLINE int round_up(int a, int b) { return divide_up(a, b) * b; }
 
-INLINE Floats load(const float *from) { return READ(Floats, from); }
-INLINE void store(float *to, Floats x) { memcpy(to, &x, sizeof x); }
+typedef Floats UnalignedFloats __attribute__((aligned(4)));
+
+INLINE Floats load(const float *from) { return *(const UnalignedFloats *)from; }
+INLINE void store(float *to, Floats x) { *(UnalignedFloats *)to = x; }
 INLINE Floats splat(float x) { return x - (Floats){0}; }
 INLINE Floats choose(Ints mask, Floats yes, Floats no) { return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no)); }
 

@@ -1,0 +1,21 @@
+// The register tile of every product: up to TILE_ROWS rows on the left against PANEL outputs. A value of the
+// left is broadcast, and each lane sums for an output of its own, so nothing is ever added across lanes.
+#pragma once
+
+#include "vector.h"
+
+#define PANEL_VECTORS 4
+#define PANEL (PANEL_VECTORS * LANES)
+#define TILE_ROWS (LANES == 16 ? 6 : 3)  // AVX-512 has 32 registers, the others 16
+
+typedef float PanelRow[PANEL];
+typedef Floats Tile[TILE_ROWS][PANEL_VECTORS];
+
+#define EACH_VECTOR(v) UNROLLED for (int v = 0; v < PANEL_VECTORS; v++)
+#define EACH_ROW(r, rows) UNROLLED for (int r = 0; r < (rows); r++)
+
+// Compile the statement that follows once for each height of tile, and run it with `rows` equal to `count`.
+#define WITH_CONSTANT(rows, count) UNROLLED for (int rows = 1; rows <= TILE_ROWS; rows++) if (rows == (count))
+
+// The height of the next tile. The last two are evened out, since a low tile waits on its own sums.
+INLINE int next_tile(int rows_left) { return rows_left >= 2 * TILE_ROWS ? TILE_ROWS : rows_left > TILE_ROWS ? rows_left / 2 : rows_left; }
