@@ -69,13 +69,13 @@ class Config:
     def choice(self, key: str, options: Mapping[str, T], default: str | None = None) -> T:
         name = self.text(key, default)
         if name not in options:
-            self.unsupported(key, ", ".join(options))
+            self.unsupported(key, "one of " + ", ".join(options))
         return options[name]
 
     def only(self, key: str, supported: Any) -> None:
         """Refuse a setting that is present and differs from the one value that moot implements."""
         if key in self and self.values[key] != supported:
-            self.unsupported(key, json.dumps(supported))
+            self.unsupported(key, f"{key} {json.dumps(supported)}")
 
     def unsupported(self, key: str, supported: str) -> NoReturn:
         raise CheckpointError(

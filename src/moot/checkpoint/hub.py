@@ -36,6 +36,11 @@ class _Bar(tqdm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs, delay=1)
 
+    def refresh(self, *args: Any, **kwargs: Any) -> None:
+        """The hub redraws its bars when it renames them, which would pass over the delay."""
+        if self.format_dict["elapsed"] >= 1:
+            super().refresh(*args, **kwargs)
+
 
 def resolve(name: str, revision: str | None = None, *, weights: bool) -> Path:
     """A folder as it is, or a Hugging Face model's folder in the cache, with its shards if `weights`."""
