@@ -165,4 +165,6 @@ class CpuKernels(Kernels):
             raise CheckpointError(
                 f"attention heads of {spec.head_dim} are too wide; use a model with at most {MAX_HEAD_DIM}"
             )
-        return super().new_cache(spec, num_pages, fp8)
+        cache = super().new_cache(spec, num_pages, fp8)
+        self._native.moot_prefer_huge_pages(cache.data.data_ptr(), cache.data.nbytes)
+        return cache

@@ -96,6 +96,7 @@ _OTHERS: dict[str, tuple[Any, list[Any]]] = {
     "moot_open_pool": (_P, [c_int]),
     "moot_close_pool": (None, [_P]),
     "moot_packed_bytes": (c_size_t, [_MATRIX]),
+    "moot_prefer_huge_pages": (None, [_P, c_size_t]),
     "moot_pack": (None, [_P, _MATRIX, *[POINTER(Source)] * 4]),
     "moot_embed": (c_bool, [_P, _P, _BATCH, c_float, _P]),
 }

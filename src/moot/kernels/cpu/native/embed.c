@@ -18,11 +18,11 @@ static void embed_task(const void *job, int row) {
     float row_scale = m->has_row_scale ? ((const float *)(panel + row_scale_offset(m)))[lane] : 1;
     float *out = e->out + (size_t)row * m->columns;
 
-    ALIGNED Group group;
+    ALIGNED PanelRow group[1 + MAX_GROUP_SIZE];
     for (int first = 0; first < m->columns; first += m->group_size) {
-        decode_group(m, panel, first, &group);
+        decode_group(m, panel, first, group);
         for (int c = 0; c < least(m->group_size, m->columns - first); c++)
-            out[first + c] = group.codes[c][lane] * group.scales[lane] * row_scale * e->scale;
+            out[first + c] = group[1 + c][lane] * group[0][lane] * row_scale * e->scale;
     }
 }
 

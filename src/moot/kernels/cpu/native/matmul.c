@@ -3,31 +3,22 @@
 // and the same template multiplies that.
 #include "matmul.h"
 
-#ifndef STAGED_FROM_ROWS
-#define STAGED_FROM_ROWS (4 * TILE_ROWS)
-#endif
-#ifndef STAGED_COLUMNS
-#define STAGED_COLUMNS 128
-#endif
-#ifndef PREFETCH_BYTES
-#define PREFETCH_BYTES 4096
-#endif
+// With 16 registers a decoder crowds out a full tile's sums, so staging pays early. With 32 it only frees
+// execution ports, and on Zen 5, which has enough of those, it costs up to a tenth at this many rows.
+#define STAGED_FROM_ROWS (LANES == 16 ? 48 : 7)
+#define PREFETCH_BYTES 8192
 
 // Whole groups of a panel, which hold its columns [first, end).
 typedef struct {
     const uint8_t *data;
     Code scale_code;
     int group_size, first, end;
-    ptrdiff_t ahead;  // how far beyond what it reads a product prefetches
 } Stretch;
 
-INLINE void decode_scales(Code code, Code scale_code, const uint8_t *units, Floats scale[]) {
-#define DECODE_SCALES(name, ...)                                                                   \
-    EACH_VECTOR(v) scale[v] = decode(name, units + v * LANES * unit_bytes(name), 0) * (code_factor(name) * code_factor(code));
-#define CASE(name, ...) else if (scale_code == name) { DECODE_SCALES(name) }
-    if (scale_code == NO_CODE) { DECODE_SCALES(NO_CODE) }
-    CASE(F32) CASE(F16) CASE(BF16) else { DECODE_SCALES(E4M3) }
-}
+INLINE int column_bytes(Code code) { return PANEL * code_bits(code) / 8; }
+
+// Columns in one turn of an inner loop: whole units, and at least a cache line.
+INLINE int step_of(Code code) { return most(8 * unit_bytes(code) / code_bits(code), divide_up(CACHE_LINE, column_bytes(code))); }
 
 // Vector `v` of column `c`, counting from a column that starts a unit.
 INLINE Floats decode_column(Code code, const uint8_t *codes, int c, int v) {
@@ -35,83 +26,117 @@ INLINE Floats decode_column(Code code, const uint8_t *codes, int c, int v) {
     return decode(code, codes + (c / per_unit * PANEL + v * LANES) * unit_bytes(code), c % per_unit);
 }
 
-INLINE int column_bytes(Code code) { return PANEL * code_bits(code) / 8; }
-INLINE int columns_per_step(Code code) { return most(8 * unit_bytes(code), 8 * CACHE_LINE / PANEL) / code_bits(code) ?: 1; }
-
-INLINE void prefetch(const uint8_t *from, int bytes) {
-    UNROLLED for (int i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch(from + i);
+INLINE void decode_scales_as(Code code, Code scale_code, const uint8_t *units, Floats scale[]) {
+    EACH_VECTOR(v) scale[v] = decode_column(scale_code, units, 0, v) * (code_factor(scale_code) * code_factor(code));
 }
 
-// totals[r] += x[r] @ stretch, for a constant `code` and number of `rows`.
-INLINE void multiply_tile(Code code, int rows, Stretch s, const float *const x[], PanelRow *totals) {
-    const int step = columns_per_step(code), scale_bytes = column_bytes(s.scale_code);
+INLINE void decode_scales(Code code, Code scale_code, const uint8_t *units, Floats scale[]) {
+    switch (scale_code) {
+    case F32: return decode_scales_as(code, F32, units, scale);
+    case F16: return decode_scales_as(code, F16, units, scale);
+    case BF16: return decode_scales_as(code, BF16, units, scale);
+    case E4M3: return decode_scales_as(code, E4M3, units, scale);
+    default: return decode_scales_as(code, NO_CODE, units, scale);
+    }
+}
+
+INLINE void prefetch_ahead(const uint8_t *of, int bytes) {
+    UNROLLED for (int i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch(of + PREFETCH_BYTES + i);
+}
+
+// totals[r] += x[r] @ stretch. The first three arguments are constants.
+INLINE void multiply_tile(Code code, int rows, bool staged, const Stretch *stretch, const float *const x[], PanelRow *totals) {
+    const Stretch s = *stretch;
+    const Code scale_code = staged ? F32 : s.scale_code;
+    const int step = step_of(code), step_bytes = step * column_bytes(code), scale_bytes = column_bytes(scale_code);
     const uint8_t *at = s.data;
+    const float *left[TILE_ROWS];
+    EACH_ROW(r, rows) left[r] = x[r];
+
     for (ptrdiff_t column = s.first; column < s.end;) {
         const uint8_t *scales = at;
-        for (int i = 0; i < scale_bytes; i += CACHE_LINE) __builtin_prefetch(scales + s.ahead + i);
+        if (!staged) for (int i = 0; i < scale_bytes; i += CACHE_LINE) prefetch_ahead(scales + i, CACHE_LINE);
         at += scale_bytes;
 
         Tile sum;
         EACH_ROW(r, rows) EACH_VECTOR(v) sum[r][v] = splat(0);
-        ptrdiff_t stop = least(s.end, column + s.group_size);
+        const ptrdiff_t stop = least(s.end, column + s.group_size);
         do {
-            prefetch(at + s.ahead, step * column_bytes(code));
-            UNROLLED for (int c = 0; c < step; c++) EACH_VECTOR(v) {
-                Floats weight = decode_column(code, at, c, v);
-                EACH_ROW(r, rows) sum[r][v] = multiply_add(splat(x[r][column + c]), weight, sum[r][v]);
+            if (!staged) prefetch_ahead(at, step_bytes);
+            UNROLLED for (int c = 0; c < step; c++) {
+                Floats weight[PANEL_VECTORS];
+                EACH_VECTOR(v) weight[v] = decode_column(code, at, c, v);
+                EACH_ROW(r, rows) EACH_VECTOR(v) sum[r][v] = multiply_add(splat(left[r][column + c]), weight[v], sum[r][v]);
             }
-            at += step * column_bytes(code);
+            at += step_bytes;
         } while ((column += step) < stop);
 
         Floats scale[PANEL_VECTORS];
-        decode_scales(code, s.scale_code, scales, scale);
+        decode_scales(code, scale_code, scales, scale);
         EACH_ROW(r, rows) EACH_VECTOR(v) store(totals[r] + v * LANES, multiply_add(sum[r][v], scale[v], load(totals[r] + v * LANES)));
     }
 }
 
-INLINE void decode_columns(Code code, Code scale_code, const uint8_t *at, int columns, Group *out) {
-    const int step = columns_per_step(code);
+// Each instance is a function of its own: inlined side by side, they make the compiler spill their sums.
+typedef void TileProduct(const Stretch *, const float *const[], PanelRow *);
+
+#define DEFINE_TILE(rows, name, code, staged)                                                      \
+    static void name##_##rows(const Stretch *stretch, const float *const x[], PanelRow *totals) {  \
+        multiply_tile(code, rows, staged, stretch, x, totals);                                     \
+    }
+#define DEFINE_TILES(code, ...) FOR_EACH_HEIGHT(DEFINE_TILE, multiply_##code, code, false)
+#define LIST_TILE(rows, name) [rows] = name##_##rows,
+#define LIST_TILES(code, ...) {FOR_EACH_HEIGHT(LIST_TILE, multiply_##code)},
+
+FOR_EACH_CODE(DEFINE_TILES)
+FOR_EACH_HEIGHT(DEFINE_TILE, multiply_staged, F32, true)
+static TileProduct *const packed_tiles[][TILE_ROWS + 1] = {FOR_EACH_CODE(LIST_TILES)};
+static TileProduct *const staged_tiles[] = {FOR_EACH_HEIGHT(LIST_TILE, multiply_staged)};
+
+INLINE void decode_group_as(Code code, Code scale_code, const uint8_t *at, int columns, PanelRow *out) {
+    const int step = step_of(code);
     Floats scale[PANEL_VECTORS];
     decode_scales(code, scale_code, at, scale);
-    EACH_VECTOR(v) store(out->scales + v * LANES, scale[v]);
+    EACH_VECTOR(v) store(out[0] + v * LANES, scale[v]);
     at += column_bytes(scale_code);
-    for (int column = 0; column < columns; column += step, at += step * column_bytes(code)) {
-        prefetch(at + PREFETCH_BYTES, step * column_bytes(code));
-        UNROLLED for (int c = 0; c < step; c++) EACH_VECTOR(v) store(out->codes[column + c] + v * LANES, decode_column(code, at, c, v));
-    }
+    for (int column = 0; column < columns; column += step, at += step * column_bytes(code))
+        UNROLLED for (int c = 0; c < step; c++) EACH_VECTOR(v) store(out[1 + column + c] + v * LANES, decode_column(code, at, c, v));
 }
 
-void decode_group(const Matrix *m, const uint8_t *panel, int first, Group *out) {
+void decode_group(const Matrix *m, const uint8_t *panel, int first, PanelRow *out) {
     const uint8_t *at = panel + panel_offset(m, first / m->group_size, first);
     int columns = least(m->group_size, padded(m->columns) - first);
-#define DECODE_GROUP(name, ...) if (m->code == name) decode_columns(name, m->scale_code, at, columns, out);
+#define DECODE_GROUP(name, ...) if (m->code == name) decode_group_as(name, m->scale_code, at, columns, out);
     FOR_EACH_CODE(DECODE_GROUP)
 }
 
-#define DEFINE_PRODUCT(name, ...)                                                                   \
-    static void multiply_##name(Stretch s, const float *const x[], int rows, PanelRow *totals) {    \
-        for (int count; (count = next_tile(rows)); rows -= count, x += count, totals += count)      \
-            WITH_CONSTANT(height, count) multiply_tile(name, height, s, x, totals);                 \
-    }
-#define PRODUCT(name, ...) multiply_##name,
-FOR_EACH_CODE(DEFINE_PRODUCT)
-static void (*const products[])(Stretch, const float *const[], int, PanelRow *) = {FOR_EACH_CODE(PRODUCT)};
+static void multiply_packed(const Matrix *m, const uint8_t *panel, const float *const x[], int rows, PanelRow *totals) {
+    Stretch whole = {panel, m->scale_code, m->group_size, 0, padded(m->columns)};
+    for (int r = 0, height; (height = next_tile(rows - r)); r += height) packed_tiles[m->code][height](&whole, x + r, totals + r);
+}
 
 static void multiply_staged(const Matrix *m, const uint8_t *panel, const float *const x[], int rows, PanelRow *totals) {
-    ALIGNED PanelRow staged[STAGED_COLUMNS + STAGED_COLUMNS / COLUMN_STEP + 128];
-    int columns = padded(m->columns), size = m->group_size, length = most(1, STAGED_COLUMNS / size) * size;
-    for (int first = 0; first < columns; first += length) {
-        int end = least(columns, first + length);
-        for (int column = first, row = 0; column < end; column += size, row += 1 + size)
-            decode_group(m, panel, column, (Group *)staged[row]);
-        multiply_F32((Stretch){(const uint8_t *)staged, F32, size, first, end, 0}, x, rows, totals);
+    ALIGNED PanelRow staged[MAX_GROUP_SIZE + MAX_GROUP_SIZE / COLUMN_STEP];  // within the first-level cache
+    const int columns = padded(m->columns), size = m->group_size, groups = MAX_GROUP_SIZE / size;
+    const size_t packed_bytes = panel_offset(m, groups, groups * size);
+    const int lines_per_tile = divide_up(packed_bytes / CACHE_LINE, divide_up(rows, TILE_ROWS));
+    const uint8_t *next = panel;
+    for (int first = 0; first < columns; first += groups * size) {
+        Stretch stretch = {(const uint8_t *)staged, F32, size, first, least(columns, first + groups * size)};
+        for (int group = 0; first + group * size < stretch.end; group++)
+            decode_group(m, panel, first + group * size, staged + group * (1 + size));
+        // The next stretch arrives, a little with each tile, in the second-level cache.
+        const uint8_t *line = next += packed_bytes;
+        for (int r = 0, height; (height = next_tile(rows - r)); r += height) {
+            for (int i = 0; i < lines_per_tile; i++, line += CACHE_LINE) __builtin_prefetch(line, 0, 2);
+            staged_tiles[height](&stretch, x + r, totals + r);
+        }
     }
 }
 
 void multiply(const Matrix *m, const uint8_t *panel, const float *const x[], int rows, PanelRow *out) {
     memset(out, 0, rows * sizeof(PanelRow));
-    if (rows >= STAGED_FROM_ROWS) multiply_staged(m, panel, x, rows, out);
-    else products[m->code]((Stretch){panel, m->scale_code, m->group_size, 0, padded(m->columns), PREFETCH_BYTES}, x, rows, out);
+    (rows < STAGED_FROM_ROWS ? multiply_packed : multiply_staged)(m, panel, x, rows, out);
 
     const float *row_scale = (const float *)(panel + row_scale_offset(m));
     const float *bias = (const float *)(panel + bias_offset(m));

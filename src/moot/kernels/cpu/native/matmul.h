@@ -9,13 +9,8 @@
 
 #define MAX_ROWS 96  // of activations, in one call; a multiple of TILE_ROWS
 
-// A group of a panel in float32.
-typedef struct {
-    PanelRow scales, codes[MAX_GROUP_SIZE];
-} Group;
-
-// Decode the group that starts at column `first`. Only as many of its `codes` are written as it has columns.
-void decode_group(const Matrix *m, const uint8_t *panel, int first, Group *out);
+// Decode the group that starts at column `first`: its scales to out[0], then its codes, a column to a row.
+void decode_group(const Matrix *m, const uint8_t *panel, int first, PanelRow *out);
 
 // out[r] = row_scale * (x[r] @ panel) + bias, for each r below `rows`.
 void multiply(const Matrix *m, const uint8_t *panel, const float *const x[], int rows, PanelRow *out);

@@ -6,7 +6,14 @@
 
 #define PANEL_VECTORS 4
 #define PANEL (PANEL_VECTORS * LANES)
-#define TILE_ROWS (LANES == 16 ? 6 : 3)  // AVX-512 has 32 registers, the others 16
+
+#if LANES == 16  // 32 registers
+#define TILE_ROWS 6
+#define FOR_EACH_HEIGHT(X, ...) X(1, __VA_ARGS__) X(2, __VA_ARGS__) X(3, __VA_ARGS__) X(4, __VA_ARGS__) X(5, __VA_ARGS__) X(6, __VA_ARGS__)
+#else
+#define TILE_ROWS 3
+#define FOR_EACH_HEIGHT(X, ...) X(1, __VA_ARGS__) X(2, __VA_ARGS__) X(3, __VA_ARGS__)
+#endif
 
 typedef float PanelRow[PANEL];
 typedef Floats Tile[TILE_ROWS][PANEL_VECTORS];
