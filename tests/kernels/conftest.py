@@ -9,8 +9,11 @@ import torch
 
 from moot.kernels.base import Kernels
 from moot.kernels.cpu import CpuKernels, instruction_sets
+from moot.kernels.cuda import CudaKernels
 from moot.kernels.records import Role
 from moot.kernels.reference import ReferenceKernels
+from tests.emulator import Emulator
+from tests.support.cards import CARDS, gpu_kernels
 
 
 @dataclass(frozen=True)
@@ -20,10 +23,18 @@ class Target:
     """The largest error allowed, as a share of the largest expected magnitude."""
 
 
+ROUNDS_TO_16_BITS = 1e-2
+"""Each matmul's inputs are rounded to bfloat16's 8 bits, and a test chains up to three."""
+
 TARGETS = [
     *(
         pytest.param(Target(partial(CpuKernels, threads=2, instruction_set=name), 5e-6), id=name)
         for name in instruction_sets()
+    ),
+    pytest.param(Target(lambda dtype: CudaKernels(Emulator(), dtype), ROUNDS_TO_16_BITS), id="emulated"),
+    *(
+        pytest.param(Target(partial(gpu_kernels, card), ROUNDS_TO_16_BITS), id=card, marks=pytest.mark.gpu)
+        for card in CARDS
     ),
 ]
 

@@ -26,13 +26,13 @@ class Engine:
     """A `moot.core.request.Generator`. Tests and diagnosis may pass `kernels`, such as the reference."""
 
     def __init__(self, config: EngineConfig, kernels: Kernels | None = None) -> None:
-        self.source = open_model(config)
+        self.config, self.source = config, open_model(config)
         self.kernels = kernels or select_kernels(config, self.source.dtype)
         device = self.kernels.device
         check_weights_fit(self.source.weight_bytes, spare_bytes(config, device), device.type)
         try:
             model = self.source.load(self.kernels)
-            self.memory = plan_memory(config, model, spare_bytes(config, device), device.type)
+            self.memory = plan_memory(config, model, self.kernels, spare_bytes(config, device))
             self.runner = Runner(config, model, self.kernels, self.memory)
         except torch.OutOfMemoryError as error:
             raise OutOfMemoryError(

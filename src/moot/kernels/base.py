@@ -76,8 +76,12 @@ class Kernels(ABC):
     def prepare(self, rehearse: Callable[[], None]) -> None:  # noqa: B027
         """Get ready to run, without delay, the operations that `rehearse` calls. It must not read results."""
 
+    def cached_head_dim(self, head_dim: int) -> int:
+        """The length of a key or value in the cache, with any padding."""
+        return head_dim
+
     def new_cache(self, spec: AttentionSpec, num_pages: int, fp8: bool) -> KVCache:
-        shape = (num_pages, spec.num_kv_heads, 2, PAGE_TOKENS, spec.head_dim)
+        shape = (num_pages, spec.num_kv_heads, 2, PAGE_TOKENS, self.cached_head_dim(spec.head_dim))
         data = torch.empty(shape, dtype=torch.float8_e4m3fn if fp8 else self.dtype, device=self.device)
         return KVCache(
             data, torch.empty(shape[:-1], dtype=torch.float32, device=self.device) if fp8 else None

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from moot.core.config import PAGE_TOKENS, EngineConfig
 from moot.core.errors import ConfigError, OutOfMemoryError
 from moot.core.plan import MAX_GENERATED_ROWS
+from moot.kernels.base import Kernels
 from moot.models.base import Model
 
 DEFAULT_CHUNK_TOKENS = {"cuda": 8192, "cpu": 256}
@@ -37,23 +38,23 @@ def check_weights_fit(weight_bytes: int, spare_bytes: int, device_type: str) -> 
         )
 
 
-def plan_memory(config: EngineConfig, model: Model, spare_bytes: int, device_type: str) -> MemoryPlan:
+def plan_memory(config: EngineConfig, model: Model, kernels: Kernels, spare_bytes: int) -> MemoryPlan:
     """`spare_bytes` is what is left with the weights loaded."""
     if config.max_model_len and config.max_model_len > model.max_positions:
         raise ConfigError(
             f"--max-model-len {config.max_model_len} is beyond the {model.max_positions} positions that "
             "the model declares; lower it, or add rope scaling to config.json"
         )
-    context = config.max_model_len or model.max_positions
+    context, device_type = config.max_model_len or model.max_positions, kernels.device.type
     chunk_tokens = config.max_num_batched_tokens or DEFAULT_CHUNK_TOKENS[device_type]
     chunk_tokens = min(chunk_tokens, context * config.max_num_seqs)
     fp8 = config.kv_cache_dtype == "fp8"
-    page_bytes = PAGE_TOKENS * sum(
-        2 * spec.num_kv_heads * (spec.head_dim + 4 if fp8 else 2 * spec.head_dim)
-        for spec in model.attention_specs
-    )
+    heads = [(spec.num_kv_heads, kernels.cached_head_dim(spec.head_dim)) for spec in model.attention_specs]
+    page_bytes = PAGE_TOKENS * sum(2 * count * (size + 4 if fp8 else 2 * size) for count, size in heads)
 
     room = spare_bytes - _workspace_bytes(config, model, chunk_tokens, context)
+    if fp8 and device_type == "cuda":  # one layer is widened for a prompt, into buffers that double in size
+        room -= 2 * 4 * context * max(count * size for count, size in heads)
     if config.kv_cache_memory_bytes is None:
         cache_bytes = int(room * CPU_CACHE_SHARE) if device_type == "cpu" else room
         # Beyond every slot's full context, and as much again for idle prefixes, more is of no use.
@@ -83,7 +84,4 @@ def _workspace_bytes(config: EngineConfig, model: Model, chunk_tokens: int, cont
     # Per slot: bias, counts, logits and the sampler's scratch. Then one block of a prompt's logits.
     vocabulary_rows = 4 * model.vocab_size * (5 * config.max_num_seqs + MAX_GENERATED_ROWS)
     tables = 5 * context * config.max_num_seqs
-    # A GPU widens one layer's FP8 keys and values before a prompt attends to them.
-    widest = max(spec.num_kv_heads * spec.head_dim for spec in model.attention_specs)
-    widened = 4 * widest * context if config.kv_cache_dtype == "fp8" else 0
-    return activations + vocabulary_rows + tables + widened
+    return activations + vocabulary_rows + tables

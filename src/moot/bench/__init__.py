@@ -1,0 +1,1 @@
+"""Measures an engine in this process, or any OpenAI-compatible server, in the same way."""

@@ -1,0 +1,51 @@
+"""Compiles programs with NVRTC, which comes with PyTorch and needs neither a toolkit nor a GPU."""
+
+import hashlib
+import os
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from cuda.bindings import nvrtc
+
+from moot.kernels.cuda.target import Program
+
+SOURCE = Path(__file__).with_name("source")
+
+
+@cache
+def source_digest() -> str:
+    files = sorted(SOURCE.iterdir())
+    return hashlib.sha256(b"".join(file.name.encode() + file.read_bytes() for file in files)).hexdigest()
+
+
+def compile_program(program: Program, arch: int, card_arch: int) -> tuple[bytes, str]:
+    """Machine code for `card_arch` that uses the instructions of `arch`, and the compiler's report."""
+    suffix = "a" if card_arch == 90 else ""  # wgmma runs on Hopper alone
+    options = [f"-arch=sm_{card_arch}{suffix}", "-std=c++17", f"-I{SOURCE}", "-default-device", "-Xptxas=-v"]
+    _, handle = nvrtc.nvrtcCreateProgram(program.text(arch).encode(), program.name.encode(), 0, [], [])
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), [option.encode() for option in options])
+        report = b" " * nvrtc.nvrtcGetProgramLogSize(handle)[1]
+        nvrtc.nvrtcGetProgramLog(handle, report)
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise RuntimeError(f"{program} does not compile for sm_{card_arch}:\n{report.decode()}")
+        binary = b" " * nvrtc.nvrtcGetCUBINSize(handle)[1]
+        nvrtc.nvrtcGetCUBIN(handle, binary)
+        return binary, report.decode()
+    finally:
+        nvrtc.nvrtcDestroyProgram(handle)
+
+
+def cached_binary(program: Program, arch: int, card_arch: int) -> bytes:
+    """From the user's cache folder, under a name that covers the source, the compiler and the target."""
+    key = f"{program.text(arch)} {card_arch} {source_digest()} {nvrtc.nvrtcVersion()[1:]}"
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "moot" / "kernels"
+    path = folder / f"{program.name}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.cubin"
+    if not path.exists():
+        binary, _ = compile_program(program, arch, card_arch)
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as draft:
+            draft.write(binary)
+        Path(draft.name).replace(path)
+    return path.read_bytes()

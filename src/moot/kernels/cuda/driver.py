@@ -1,0 +1,81 @@
+"""Loads programs onto the GPU, and launches them on PyTorch's current stream."""
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from cuda.bindings import driver as cu
+
+from moot.core.errors import ConfigError
+from moot.kernels.cuda.compiler import cached_binary
+from moot.kernels.cuda.target import Argument, Launch, Machine, Program, Target, struct_format, struct_values
+
+OLDEST_ARCH = 75
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0] != cu.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"the CUDA driver reports {result[0].name}")
+    return result[-1]
+
+
+class _Function:
+    """A loaded kernel, with the buffer that carries its one parameter."""
+
+    def __init__(self, binary: bytes, name: str, arguments: Sequence[Argument], target: Target) -> None:
+        self.handle = _checked(cu.cuModuleGetFunction(_checked(cu.cuModuleLoadData(binary)), name.encode()))
+        self.layout = struct.Struct(struct_format(arguments))
+        assert self.layout.size == _checked(cu.cuFuncGetParamInfo(self.handle, 0)), f"wrong Args for {name}"
+        self.buffer = ctypes.create_string_buffer(self.layout.size)
+        self.parameters = ctypes.c_void_p(ctypes.addressof(self.buffer))
+
+        attribute = cu.CUfunction_attribute
+        static = _checked(cu.cuFuncGetAttribute(attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, self.handle))
+        settings = {
+            attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: target.shared_bytes - static,
+            # Kernels can overlap on an SM only if they divide its memory alike.
+            attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT: 100,
+        }
+        for setting, value in settings.items():
+            _checked(cu.cuFuncSetAttribute(self.handle, setting, value))
+
+
+class Gpu(Machine):
+    """PyTorch's current device. Tests pass the `target` of an older card, to run its code on this one."""
+
+    def __init__(self, target: Target | None = None) -> None:
+        self.device = torch.device("cuda", torch.cuda.current_device())
+        card = torch.cuda.get_device_properties(self.device)
+        self.name, self._card_arch = card.name, 10 * card.major + card.minor
+        if self._card_arch < OLDEST_ARCH:
+            raise ConfigError(
+                f"the {card.name} is older than sm_{OLDEST_ARCH}, moot's oldest; pass --device cpu"
+            )
+        self.target = target or Target(
+            self._card_arch, card.multi_processor_count, card.shared_memory_per_block_optin
+        )
+        self._functions: dict[Program, _Function] = {}
+
+        self._config = cu.CUlaunchConfig()
+        self._config.gridDimZ = self._config.blockDimY = self._config.blockDimZ = 1
+        if self.target.arch >= 90:
+            dependent = cu.CUlaunchAttribute()
+            dependent.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            dependent.value.programmaticStreamSerializationAllowed = 1
+            self._config.attrs, self._config.numAttrs = [dependent], 1
+
+    def build(self, program: Program) -> bytes:
+        return cached_binary(program, self.target.arch, self._card_arch)
+
+    def _launch(self, launch: Launch, arguments: Sequence[Argument]) -> None:
+        program, config = launch.program, self._config
+        if (function := self._functions.get(program)) is None:
+            function = _Function(self.build(program), program.name, arguments, self.target)
+            self._functions[program] = function
+        function.layout.pack_into(function.buffer, 0, *struct_values(arguments))
+        config.gridDimX, config.gridDimY = launch.grid
+        config.blockDimX, config.sharedMemBytes = 32 * launch.warps, launch.shared_bytes
+        config.hStream = torch.cuda.current_stream(self.device.index).cuda_stream
+        _checked(cu.cuLaunchKernelEx(config, function.handle, ctypes.addressof(function.parameters), 0))

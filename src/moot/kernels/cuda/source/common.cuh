@@ -1,0 +1,97 @@
+// Numbers and warp reductions. BF16 says which 16-bit float feeds the tensor cores.
+#pragma once
+#include <ptx.cuh>
+
+#define KERNEL(threads, blocks_per_sm) extern "C" __global__ void __launch_bounds__(threads, blocks_per_sm)
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+#define INF __uint_as_float(0x7f800000)
+
+using Half = u16;
+constexpr int MAX_ROWS = 64;  // generated tokens in a pass
+
+__host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+DEVICE int lane_id() { return threadIdx.x % 32; }
+DEVICE int warp_id() { return threadIdx.x / 32; }
+
+DEVICE void wait_and_release() {
+  wait_for_previous_kernel();
+  release_next_kernel();
+}
+
+template <bool BF = BF16>
+DEVICE Half to_half(float x) { return Half(to_pair<BF>(x, 0)); }
+
+template <bool BF = BF16>
+DEVICE float2 from_pair(u32 pair) {
+  if (BF) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  return {from_float16(pair), from_float16(pair >> 16)};
+}
+
+template <bool BF = BF16>
+DEVICE u32 pair_mul(u32 a, u32 b) { return pair_fma<BF>(a, b, 0x80008000); }
+
+// The pair (2^n, 2^n).
+template <bool BF = BF16>
+DEVICE constexpr u32 pair_exp2(int n) { return (BF ? (127 + n) << 7 : (15 + n) << 10) * 0x10001u; }
+
+// Two E4M3 codes as a float16 pair.
+DEVICE u32 widen_e4m3(u16 codes) {
+#if ARCH >= 89
+  return convert_e4m3_pair(codes);
+#else
+  const u32 spread = __byte_perm(codes, 0, 0x1404);
+  return pair_mul<false>((spread & 0x80008000) | (spread >> 1 & 0x3f803f80), pair_exp2<false>(8));
+#endif
+}
+
+// Rounds to nearest even. |x| is at most 448.
+DEVICE u8 to_e4m3(float x) {
+  const u32 sign = __float_as_uint(x) >> 31 << 7, bits = __float_as_uint(fabsf(x));
+  if (fabsf(x) < 0x1p-6f) return sign | __float2int_rn(fabsf(x) * 0x1p9f);
+  return sign | (((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3));
+}
+
+// Integers that sort as the floats do.
+DEVICE u32 to_key(float x) {
+  const u32 bits = __float_as_uint(x + 0.0f);  // -0 ties with 0
+  return bits >> 31 ? ~bits : bits | 0x80000000;
+}
+
+DEVICE float from_key(u32 key) { return __uint_as_float(key >> 31 ? key & 0x7fffffff : ~key); }
+
+// 1 / sqrt(x), but NaN for an infinity: squares that overflowed must not pass as a vector of zeros.
+DEVICE float inverse_root(float x) { return rsqrtf(x) + (x - x); }
+
+DEVICE float silu(float x) { return __fdividef(x, 1 + __expf(-x)); }
+
+DEVICE float4 scaled_add(float scale, float4 x, float4 y) {
+  return {fmaf(scale, x.x, y.x), fmaf(scale, x.y, y.y), fmaf(scale, x.z, y.z), fmaf(scale, x.w, y.w)};
+}
+
+// Over aligned runs of LANES lanes, each of which gets the result.
+template <int LANES = 32, class T>
+DEVICE T warp_sum(T x) {
+  UNROLL for (int step = 1; step < LANES; step *= 2) x += __shfl_xor_sync(~0u, x, step);
+  return x;
+}
+
+template <int LANES = 32, class T>
+DEVICE T warp_max(T x) {
+  UNROLL for (int step = 1; step < LANES; step *= 2) x = max(x, __shfl_xor_sync(~0u, x, step));
+  return x;
+}
+
+DEVICE u32 warp_max_key(u32 key) {
+#if ARCH >= 80
+  return reduce_max(key);
+#else
+  return warp_max(key);
+#endif
+}
+
+// A lane of a weight tile holds 16 consecutive columns, where a tensor core expects every fourth pair.
+// Decode kernels load their inputs to match. Prefill kernels cannot, so prompts' activations are stored
+// with each 64 columns as a transposed 4 x 8 grid of pairs. This is the place of a pair in such a row.
+DEVICE int prompt_order(int pair) { return (pair & ~31) | (pair & 7) << 2 | (pair >> 3 & 3); }

@@ -1,0 +1,47 @@
+// Joins the splits of decode_attention. Grid: (heads, rows). A thread takes four columns of every
+// TEAMS-th split, all in one round of loads.
+#include "splits.cuh"
+
+struct Args {
+  Partials partials;
+  const int* positions;
+  u32* out;
+};
+
+constexpr int THREADS = 256, TEAMS = THREADS / (WIDTH / 4), EACH = ceil_div(MAX_SPLITS, TEAMS);
+
+KERNEL(THREADS, 1) decode_merge(const Args a) {
+  __shared__ float4 sums[TEAMS][WIDTH / 4];
+  __shared__ float tops[TEAMS], totals[TEAMS];
+  const int head = blockIdx.x, row = blockIdx.y, team = threadIdx.x / (WIDTH / 4), quad = threadIdx.x % (WIDTH / 4);
+  const int count = Splits(a.positions[row]).count, first = (row * HEADS + head) * MAX_SPLITS;
+  wait_and_release();
+
+  float4 means[EACH], sum = {};
+  float log_sums[EACH], top = -0x1p127f, total = 0;
+  UNROLL for (int i = 0; i < EACH; i++) {
+    const int split = i * TEAMS + team;
+    means[i] = split < count ? reinterpret_cast<float4*>(a.partials.means)[(first + split) * (WIDTH / 4) + quad] : float4{};
+    log_sums[i] = split < count ? a.partials.log_sums[first + split] : -INF;
+  }
+  UNROLL for (int i = 0; i < EACH; i++) top = fmaxf(top, log_sums[i]);
+  UNROLL for (int i = 0; i < EACH; i++) {
+    const float weight = fast_exp2(log_sums[i] - top);
+    total += weight, sum = scaled_add(weight, means[i], sum);
+  }
+  sums[team][quad] = sum;
+  if (quad == 0) tops[team] = top, totals[team] = total;
+  __syncthreads();
+  if (team > 0) return;
+
+  UNROLL for (int i = 0; i < TEAMS; i++) top = fmaxf(top, tops[i]);
+  total = 0, sum = {};
+  UNROLL for (int i = 0; i < TEAMS; i++) {
+    const float weight = fast_exp2(tops[i] - top);
+    total = fmaf(weight, totals[i], total), sum = scaled_add(weight, sums[i][quad], sum);
+  }
+  sum = scaled_add(1 / total, sum, {});
+  u32* out = a.out + row * OUT_PAIRS + head * HEAD_DIM / 2 + 2 * quad;
+  if (4 * quad < HEAD_DIM) out[0] = to_pair<BF16>(sum.x, sum.y);
+  if (4 * quad + 2 < HEAD_DIM) out[1] = to_pair<BF16>(sum.z, sum.w);
+}

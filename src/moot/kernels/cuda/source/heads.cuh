@@ -1,0 +1,123 @@
+// One head's query, key or value, spread over a warp: its norm, its rotation and its form in the cache.
+// Rows are padded with zeros from HEAD_DIM to WIDTH. FP8 says whether the cache holds E4M3.
+#pragma once
+#include "common.cuh"
+
+constexpr int PAGE = 16;
+constexpr int GROUP = HEADS / KV_HEADS;  // queries that share a key
+constexpr int ELEMENT_BYTES = FP8 ? 1 : 2, ROW_BYTES = WIDTH * ELEMENT_BYTES;
+constexpr int QKV_WIDTH = (HEADS + 2 * KV_HEADS) * HEAD_DIM;
+constexpr int OUT_PAIRS = ceil_div(HEADS * HEAD_DIM, 64) * 32;
+
+// A lane holds elements i and i + WIDTH / 2, which the rotation mixes, for i = lane, lane + 32, ...
+struct Head {
+  static constexpr int EACH = WIDTH / 64;
+  float low[EACH], high[EACH];
+
+  // The second half of the source starts at `split`.
+  static DEVICE Head load(const float* source, int split = HEAD_DIM / 2) {
+    Head head;
+    UNROLL for (int n = 0; n < EACH; n++) {
+      const int i = 32 * n + lane_id();
+      head.low[n] = i < min(split, HEAD_DIM) ? source[i] : 0;
+      head.high[n] = i < min(split, HEAD_DIM - split) ? source[split + i] : 0;
+    }
+    return head;
+  }
+
+  template <bool BF = BF16>
+  DEVICE void store(void* row) const {
+    UNROLL for (int n = 0; n < EACH; n++) {
+      static_cast<Half*>(row)[32 * n + lane_id()] = to_half<BF>(low[n]);
+      static_cast<Half*>(row)[WIDTH / 2 + 32 * n + lane_id()] = to_half<BF>(high[n]);
+    }
+  }
+
+  DEVICE void store_cached(char* row, float* scale) const {
+    if constexpr (!FP8) {
+      store(row);
+    } else {
+      u32 largest = __float_as_uint(0x1p-100f) << 1;  // as integers without the sign, so that NaN wins
+      UNROLL for (int n = 0; n < EACH; n++) {
+        largest = max(largest, max(__float_as_uint(low[n]) << 1, __float_as_uint(high[n]) << 1));
+      }
+      const u32 exponent = warp_max_key(largest) >> 24;
+      const float inverse = __uint_as_float((261 - exponent) << 23);
+      if (lane_id() == 0) *scale = exponent == 255 ? INF - INF : __uint_as_float((exponent - 7) << 23);
+      UNROLL for (int n = 0; n < EACH; n++) {
+        row[32 * n + lane_id()] = to_e4m3(low[n] * inverse);
+        row[WIDTH / 2 + 32 * n + lane_id()] = to_e4m3(high[n] * inverse);
+      }
+    }
+  }
+};
+
+struct Projections {
+  const float* qkv;
+
+  DEVICE const float* at(int row, int head) const { return qkv + u64(row) * QKV_WIDTH + head * HEAD_DIM; }
+  DEVICE Head query(int row, int head) const { return Head::load(at(row, head)); }
+  DEVICE Head key(int row, int head) const { return Head::load(at(row, HEADS + head)); }
+  DEVICE Head value(int row, int head) const { return Head::load(at(row, HEADS + KV_HEADS + head), WIDTH / 2); }
+};
+
+struct Rotary {
+  const float *inv_freq, *q_norm, *k_norm;  // the norms are null together
+  float q_eps, k_eps, amplitude;
+};
+
+// Norms and rotates the heads of one position.
+class Rotation {
+ public:
+  DEVICE Rotation(const Rotary& rotary, int position) : normed(rotary.q_norm), q_eps(rotary.q_eps), k_eps(rotary.k_eps) {
+    if (normed) q_weight = Head::load(rotary.q_norm), k_weight = Head::load(rotary.k_norm);
+    UNROLL for (int n = 0; n < Head::EACH; n++) {
+      const float angle = __fmul_rn(position, rotary.inv_freq[min(32 * n + lane_id(), HEAD_DIM / 2 - 1)]);
+      // The fast sine is exact enough within a turn of zero; 2 pi comes off in two parts.
+      const float turns = rintf(angle * 0.159154943f);
+      const float rest = fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.28318548f, angle));
+      cosine[n] = __cosf(rest) * rotary.amplitude, sine[n] = __sinf(rest) * rotary.amplitude;
+    }
+  }
+
+  DEVICE Head query(const Head& head) const { return apply(head, q_weight, q_eps); }
+  DEVICE Head key(const Head& head) const { return apply(head, k_weight, k_eps); }
+
+ private:
+  bool normed;
+  float q_eps, k_eps, cosine[Head::EACH], sine[Head::EACH];
+  Head q_weight, k_weight;
+
+  // Every product that meets a sum is spelled out, so that each inlined copy rounds alike.
+  DEVICE Head apply(Head x, const Head& weight, float eps) const {
+    if (normed) {
+      float squares = 0;
+      UNROLL for (int n = 0; n < Head::EACH; n++) squares = fmaf(x.low[n], x.low[n], fmaf(x.high[n], x.high[n], squares));
+      const float factor = inverse_root(fmaf(warp_sum(squares), 1.0f / HEAD_DIM, eps));
+      UNROLL for (int n = 0; n < Head::EACH; n++) {
+        x.low[n] *= factor * weight.low[n], x.high[n] *= factor * weight.high[n];
+      }
+    }
+    Head y;
+    UNROLL for (int n = 0; n < Head::EACH; n++) {
+      y.low[n] = fmaf(x.low[n], cosine[n], -x.high[n] * sine[n]);
+      y.high[n] = fmaf(x.high[n], cosine[n], x.low[n] * sine[n]);
+    }
+    return y;
+  }
+};
+
+struct Cache {
+  char* data;     // [page][kv head][keys, values][PAGE][WIDTH]
+  float* scales;  // [page][kv head][keys, values][PAGE]
+
+  static DEVICE u64 first_row(int page, int head) { return (u64(page) * KV_HEADS + head) * 2 * PAGE; }
+  DEVICE void store(u64 row, const Head& head) const { head.store_cached(data + row * ROW_BYTES, scales + row); }
+};
+
+struct Rows {
+  const int *slots, *positions, *page_table;
+  int table_stride, count;
+
+  DEVICE const int* pages(int row) const { return page_table + u64(slots[row]) * table_stride; }
+};

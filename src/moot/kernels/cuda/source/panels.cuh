@@ -1,0 +1,62 @@
+// Prefill's tensor-core product: A in registers, B in shared memory.
+//
+// B is kept in panels: rows of 64 16-bit values, starting on a multiple of 1024 bytes, where row r has its
+// 16-byte chunk c at place c ^ (r % 8). Hopper's wgmma reads that directly, for four warps at once; other
+// cards load fragments from it without bank conflicts. Either way a warp has 16 rows of A and of the result,
+// laid out as in `mma`, with c[4j] to c[4j + 3] for columns 8j to 8j + 7.
+//
+// Products go between `begin_products` and `commit_products`, and are done after `await_products`.
+#pragma once
+#include "common.cuh"
+
+#if ARCH == 90
+#include "wgmma.cuh"
+#else
+DEVICE void begin_products() {}
+DEVICE void commit_products() {}
+template <int PENDING>
+DEVICE void await_products() {}
+DEVICE void pin(float&) {}
+DEVICE void pin(u32&) {}
+#endif
+
+template <class T, int N>
+DEVICE void pin(T (&values)[N]) {
+  UNROLL for (int i = 0; i < N; i++) pin(values[i]);
+}
+
+DEVICE int panel_offset(int row, int chunk) { return 128 * row + 16 * (chunk ^ (row & 7)); }
+
+// c[m] += a[m] B' for each of M operands, where B is N rows of a panel, columns 16k to 16k + 15.
+template <int N, int M, int SIZE>
+DEVICE void times_rows(float (*c)[SIZE], const u32 (*a)[4], const char* panel, int k, bool accumulate = true) {
+#if ARCH == 90
+  UNROLL for (int m = 0; m < M; m++) wgmma<N, false>(c[m], a[m], panel + 32 * k, 16, accumulate);
+#else
+  UNROLL for (int row = 0; row < N; row += 16) {
+    u32 b[4];
+    load_matrices<false>(b, panel + panel_offset(row + lane_id() / 16 * 8 + lane_id() % 8, 2 * k + lane_id() / 8 % 2));
+    UNROLL for (int m = 0; m < M; m++) {
+      UNROLL for (int i = 0; i < 8; i++) if (!accumulate) c[m][row / 2 + i] = 0;
+      mma<BF16>(c[m] + row / 2, a[m], b[0], b[1]);
+      mma<BF16>(c[m] + row / 2 + 4, a[m], b[2], b[3]);
+    }
+  }
+#endif
+}
+
+// c += a B, where B is rows 16k to 16k + 15 of N / 64 panels side by side.
+template <int N>
+DEVICE void times_columns(float* c, const u32 (&a)[4], const char* panels, int panel_bytes, int k) {
+#if ARCH == 90
+  wgmma<N, true>(c, a, panels + 2048 * k, panel_bytes, true);
+#else
+  UNROLL for (int column = 0; column < N; column += 16) {
+    u32 b[4];
+    const char* panel = panels + column / 64 * panel_bytes;
+    load_matrices<true>(b, panel + panel_offset(16 * k + lane_id() % 16, column % 64 / 8 + lane_id() / 16));
+    mma<BF16>(c + column / 2, a, b[0], b[1]);
+    mma<BF16>(c + column / 2 + 4, a, b[2], b[3]);
+  }
+#endif
+}

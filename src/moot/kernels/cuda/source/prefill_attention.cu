@@ -1,0 +1,169 @@
+// Causal attention for one span of a prompt, over 16-bit pages. Grid: (key heads, query tiles).
+//
+// A block takes 128 queries that share a key head, as [token][query of the group], 16 to a warp. It walks
+// the keys KEYS at a time from position 0, so a query meets the same tiles however the prompt was cut;
+// a key that it may not see changes none of its bits. While the tensor cores multiply the last tile's
+// weights by its values, the other units take the softmax of this one.
+#include "heads.cuh"
+#include "panels.cuh"
+
+struct Args {
+  const u32* queries;  // from the span's first token
+  const char* cache;
+  const int* pages;  // null if they lie in order
+  u32* out;
+  int position, length;
+  float score_scale;  // the softmax scale, over ln 2
+};
+
+constexpr int WARPS = 8, PANEL_BYTES = 128 * KEYS, TILE_BYTES = PANEL_BYTES * WIDTH / 64;
+constexpr int WARP_KEYS = KEYS / WARPS;  // that a warp copies, all from one page
+
+DEVICE char* keys_of(int tile) { return shared_memory() + (tile & 1) * TILE_BYTES; }
+DEVICE char* values_of(int tile) { return shared_memory() + (2 + (tile & 1)) * TILE_BYTES; }
+
+// Copies this warp's rows of a tile; from `valid` on, as zeros.
+DEVICE void fetch(char* tile, const char* rows, int valid) {
+  constexpr int CHUNKS = WIDTH / 8;
+  UNROLL for (int i = 0; i < WARP_KEYS * CHUNKS; i += 32) {
+    const int row = (i + lane_id()) / CHUNKS, chunk = lane_id() % CHUNKS;
+    char* to = tile + chunk / 8 * PANEL_BYTES + panel_offset(warp_id() * WARP_KEYS + row, chunk % 8);
+    copy16_or_zero(to, rows + 16 * (i + lane_id()), row < valid);
+  }
+}
+
+// A lane's part of two queries: rows g and g + 8 of the warp's 16.
+struct Softmax {
+  float largest[2] = {-INF, -INF}, total[2] = {}, decay[2];
+
+  // Turns scores into weights, in place.
+  DEVICE void add(float (&scores)[KEYS / 2], float scale) {
+    UNROLL for (int r = 0; r < 2; r++) {
+      float top = largest[r];
+      UNROLL for (int i = 2 * r; i < KEYS / 2; i += 4) top = fmaxf(top, fmaxf(scores[i], scores[i + 1]));
+      top = warp_max<4>(top);
+      decay[r] = fast_exp2((largest[r] - top) * scale), largest[r] = top;
+      const float offset = __fmul_rn(-top, scale);
+      float sum = 0;
+      UNROLL for (int i = 2 * r; i < KEYS / 2; i += 4) {
+        scores[i] = fast_exp2(fmaf(scores[i], scale, offset));
+        scores[i + 1] = fast_exp2(fmaf(scores[i + 1], scale, offset));
+        sum += scores[i] + scores[i + 1];
+      }
+      total[r] = fmaf(total[r], decay[r], sum);
+    }
+  }
+};
+
+KERNEL(32 * WARPS, 1) prefill_attention(const Args a) {
+  wait_and_release();
+  const int head = blockIdx.x, t = lane_id() % 4, num_queries = a.length * GROUP;
+  const int first_query = 128 * (gridDim.y - 1 - blockIdx.y);  // the longest walks start first
+  const int own_query = first_query + 16 * warp_id() + lane_id() / 4;
+  const int num_keys = a.position + (min(first_query + 128, num_queries) - 1) / GROUP + 1;
+  const int tiles = ceil_div(num_keys, KEYS), open_tiles = (a.position + first_query / GROUP + 1) / KEYS;
+
+  const auto first_key = [&](int tile) { return tile * KEYS + warp_id() * WARP_KEYS; };
+  const auto page_of = [&](int tile) {
+    const int index = min(first_key(tile), num_keys - 1) / PAGE;
+    return a.pages ? a.pages[index] : index;
+  };
+  const auto rows_in = [&](int page) {
+    return a.cache + (Cache::first_row(page, head) + first_key(0) % PAGE) * (2 * WIDTH);
+  };
+  int page = page_of(0), next_page = page_of(1);
+  fetch(keys_of(0), rows_in(page), num_keys - first_key(0));
+  commit_copies();
+  // The buffers that this fills were last read during the tile before.
+  const auto fetch_during = [&](int tile) {
+    if (tile + 1 < tiles) fetch(keys_of(tile + 1), rows_in(next_page), num_keys - first_key(tile + 1));
+    fetch(values_of(tile), rows_in(page) + PAGE * 2 * WIDTH, num_keys - first_key(tile));
+    commit_copies();
+    page = next_page, next_page = page_of(tile + 2);
+  };
+  const auto await_tiles = [] {
+    await_copies<0>();
+    fence_async_units();
+    __syncthreads();
+  };
+
+  u32 q[WIDTH / 16][4], weights[KEYS / 16][4];
+  int positions[2];
+  UNROLL for (int r = 0; r < 2; r++) {
+    const int query = min(own_query + 8 * r, num_queries - 1);
+    const u32* source = a.queries + (u64(query / GROUP) * HEADS + head * GROUP + query % GROUP) * (WIDTH / 2);
+    UNROLL for (int i = 0; i < WIDTH / 8; i++) q[i / 2][i % 2 * 2 + r] = source[4 * i + t];
+    positions[r] = a.position + query / GROUP;
+  }
+  float scores[1][KEYS / 2], out[WIDTH / 2] = {};
+  Softmax softmax;
+
+  const auto start_scores = [&](int tile) {
+    begin_products();
+    UNROLL for (int k = 0; k < WIDTH / 16; k++) {
+      times_rows<KEYS, 1>(scores, q + k, keys_of(tile) + k / 4 * PANEL_BYTES, k % 4, k > 0);
+    }
+    commit_products();
+  };
+  const auto start_values = [&](int tile) {
+    constexpr int N = WIDTH < 128 ? WIDTH : 128;
+    begin_products();
+    UNROLL for (int k = 0; k < KEYS / 16; k++) {
+      UNROLL for (int column = 0; column < WIDTH; column += N) {
+        times_columns<N>(out + column / 2, weights[k], values_of(tile) + column / 64 * PANEL_BYTES, PANEL_BYTES, k);
+      }
+    }
+    commit_products();
+  };
+  const auto weigh = [&](int tile) {
+    pin(scores);
+    if (tile >= open_tiles) {
+      UNROLL for (int i = 0; i < KEYS / 2; i++) {
+        if (8 * (i / 4) + i % 2 > positions[i / 2 % 2] - tile * KEYS - 2 * t) scores[0][i] = -INF;
+      }
+    }
+    softmax.add(scores[0], a.score_scale);
+  };
+  // Kept apart from the softmax by the loop's branch, or the assembler would move this wait ahead of it.
+  const auto prepare_values = [&] {
+    await_products<0>();
+    pin(out);
+    UNROLL for (int i = 0; i < WIDTH / 2; i++) out[i] *= softmax.decay[i / 2 % 2];
+    pin(out);
+    UNROLL for (int i = 0; i < KEYS / 4; i++) weights[i / 4][i % 4] = to_pair<BF16>(scores[0][2 * i], scores[0][2 * i + 1]);
+    pin(weights);
+  };
+
+  await_tiles();
+  pin(q);
+  start_scores(0);
+  fetch_during(0);
+  await_products<0>();
+  weigh(0);
+  NO_UNROLL for (int tile = 1; tile < tiles; tile++) {
+    prepare_values();
+    await_tiles();
+    start_scores(tile);
+    start_values(tile - 1);
+    fetch_during(tile);
+    await_products<1>();
+    weigh(tile);
+    pin(scores);
+  }
+  prepare_values();
+  await_tiles();
+  start_values(tiles - 1);
+  await_products<0>();
+  pin(out);
+
+  UNROLL for (int r = 0; r < 2; r++) {
+    const int query = own_query + 8 * r;
+    const float inverse = 1 / warp_sum<4>(softmax.total[r]);
+    u32* row = a.out + u64(query / GROUP) * OUT_PAIRS;
+    UNROLL for (int i = 0; i < WIDTH / 8; i++) {
+      if (query >= num_queries || 8 * i + 2 * t >= HEAD_DIM) continue;
+      row[prompt_order((head * GROUP + query % GROUP) * HEAD_DIM / 2 + 4 * i + t)] =
+          to_pair<BF16>(out[4 * i + 2 * r] * inverse, out[4 * i + 2 * r + 1] * inverse);
+    }
+  }
+}

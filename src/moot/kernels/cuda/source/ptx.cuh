@@ -1,0 +1,200 @@
+// The hardware's instructions, one function each. ARCH is the newest generation that a build may use,
+// such as 86. Every other file but wgmma.cuh is plain CUDA C++, so the tests can run it on a CPU.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+#define DEVICE __device__ __forceinline__
+
+DEVICE char* shared_memory() {
+  extern __shared__ __align__(1024) char dynamic_shared[];
+  return dynamic_shared;
+}
+
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Dependent launch. A kernel starts as soon as the one before has released it, and must write nothing
+// until it has waited. Kernels release only after waiting, so before its own wait a kernel may read
+// weights, and whatever was written two or more kernels ago.
+DEVICE void wait_for_previous_kernel() {
+#if ARCH >= 90
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+DEVICE void release_next_kernel() {
+#if ARCH >= 90
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Starts copying 16 bytes from global to shared memory.
+DEVICE void copy16(void* to, const void* from) {
+#if ARCH >= 80
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+#else
+  *static_cast<uint4*>(to) = __ldcg(static_cast<const uint4*>(from));
+#endif
+}
+
+// The same, or 16 zero bytes without reading anything.
+DEVICE void copy16_or_zero(void* to, const void* from, bool copy) {
+#if ARCH >= 80
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(copy ? 16 : 0)
+               : "memory");
+#else
+  *static_cast<uint4*>(to) = copy ? __ldcg(static_cast<const uint4*>(from)) : uint4{};
+#endif
+}
+
+DEVICE void commit_copies() {
+#if ARCH >= 80
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for this thread's committed copies, but for the newest PENDING commits.
+template <int PENDING>
+DEVICE void await_copies() {
+#if ARCH >= 80
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+#endif
+}
+
+#if ARCH >= 90
+// The copy engine. A barrier in shared memory counts its bytes, and flips when one thread has arrived
+// and all the bytes that it announced have landed.
+DEVICE void init_barrier(u64* barrier) {
+  asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(shared_address(barrier)) : "memory");
+}
+
+DEVICE void arrive_expecting(u64* barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
+}
+
+DEVICE void bulk_copy(void* to, const void* from, int bytes, u64* barrier) {
+#ifdef X_EVICT
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
+               "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(0x12F0000000000000)
+               : "memory");
+#else
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared_address(to)),
+               "l"(from), "r"(bytes), "r"(shared_address(barrier))
+               : "memory");
+#endif
+}
+
+DEVICE void await_barrier(u64* barrier, int phase) {
+  asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again;}" ::"r"(shared_address(barrier)),
+               "r"(phase)
+               : "memory");
+}
+#endif
+
+// Orders this thread's accesses to shared memory with those of the copy engine and of wgmma.
+DEVICE void fence_async_units() {
+#if ARCH >= 90 && !defined(X_NOFENCE)
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
+// A "pair" is two 16-bit floats in one word: bfloat16 if BF, else float16.
+template <bool BF>
+DEVICE u32 to_pair(float low, float high) {
+  u32 pair;
+  if constexpr (BF && ARCH < 80) {
+    const auto rounded = [](float x) {
+      const u32 bits = __float_as_uint(x);
+      return x != x ? 0x7fff0000 : bits + 0x7fff + (bits >> 16 & 1);
+    };
+    pair = __byte_perm(rounded(low), rounded(high), 0x7632);
+  } else if constexpr (BF) {
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  } else if constexpr (ARCH >= 80) {
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  } else {
+    asm("{.reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h};}"
+        : "=r"(pair)
+        : "f"(low), "f"(high));
+  }
+  return pair;
+}
+
+DEVICE float from_float16(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+template <bool BF>
+DEVICE u32 pair_fma(u32 a, u32 b, u32 c) {
+  u32 d;
+  if constexpr (BF) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  }
+  return d;
+}
+
+#if ARCH >= 89
+DEVICE u32 convert_e4m3_pair(u16 codes) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+  return pair;
+}
+#endif
+
+#if ARCH >= 80
+DEVICE u32 reduce_max(u32 value) { return __reduce_max_sync(~0u, value); }
+#endif
+
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// c[16 x 8] += a[16 x 16] b[16 x 8] over a warp. With g = lane / 4 and t = lane % 4, a lane holds:
+//   a[0]: row g, k = 2t, 2t + 1     a[2]: row g, k = 2t + 8, 2t + 9     a[1], a[3]: those of row g + 8
+//   b0: column g, k = 2t, 2t + 1    b1: column g, k = 2t + 8, 2t + 9
+//   c[0], c[1]: row g, columns 2t, 2t + 1                               c[2], c[3]: those of row g + 8
+template <bool BF>
+DEVICE void mma(float* c, const u32 (&a)[4], u32 b0, u32 b1) {
+#define MMA_16(type)                                                                    \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                    \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                 \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                  \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+#define MMA_8(a0, a1, b)                                                                \
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "                               \
+      "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"                             \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                  \
+      : "r"(a0), "r"(a1), "r"(b))
+  if constexpr (BF) {
+    MMA_16("bf16");
+  } else if constexpr (ARCH >= 80) {
+    MMA_16("f16");
+  } else {
+    MMA_8(a[0], a[1], b0);
+    MMA_8(a[2], a[3], b1);
+  }
+}
+
+// Four 8 x 8 matrices from shared memory. Lane 8m + r names row r of matrix m.
+template <bool TRANSPOSED>
+DEVICE void load_matrices(u32 (&m)[4], const void* row) {
+#define LDMATRIX(modifier)                                                              \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])                         \
+               : "r"(shared_address(row))                                               \
+               : "memory")
+  if constexpr (TRANSPOSED) {
+    LDMATRIX(".trans");
+  } else {
+    LDMATRIX("");
+  }
+}

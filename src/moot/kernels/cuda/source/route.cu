@@ -1,0 +1,21 @@
+// Chooses experts, a warp per token. For prompts it also lists each expert's pairs. Their order in a list
+// varies from run to run and does not matter, because a matmul's columns never mix.
+#include "routing.cuh"
+
+struct Args {
+  Router router;
+  int* counts;  // [EXPERTS][COUNT_STRIDE], zeroed; or null
+  int* lists;   // [EXPERTS][tokens]
+  int tokens, renormalize;
+};
+
+KERNEL(128, 1) route(const Args a) {
+  wait_and_release();
+  const int token = 4 * blockIdx.x + warp_id(), pair = token * TOP_K + lane_id();
+  if (token >= a.tokens) return;
+  const Choice choice = choose_experts(a.router.logits + token * EXPERTS, a.renormalize);
+  if (lane_id() >= TOP_K) return;
+  a.router.experts[pair] = choice.expert;
+  a.router.weights[pair] = choice.weight;
+  if (a.counts) a.lists[choice.expert * a.tokens + atomicAdd(a.counts + choice.expert * COUNT_STRIDE, 1)] = pair;
+}

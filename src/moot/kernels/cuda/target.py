@@ -1,0 +1,97 @@
+"""A card as the kernels see it, and one launch on it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+Argument = Tensor | int | float | None
+"""A field of a kernel's `Args`: a pointer, an int, a float or a null pointer."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """Every tile size and grid derives from these, and from nothing measured at run time."""
+
+    arch: int
+    """The generation whose instructions the kernels use, such as 86."""
+    num_sms: int
+    shared_bytes: int
+    """The most shared memory that one block may have, which is about all that an SM has."""
+
+    @property
+    def has_bfloat16(self) -> bool:
+        return self.arch >= 80
+
+    def shared_share(self, blocks_per_sm: int) -> int:
+        """For each of that many blocks on an SM. The driver keeps 1 KiB for each."""
+        return (self.shared_bytes + 1024) // blocks_per_sm - 1024
+
+
+class Program(NamedTuple):
+    """The kernel of source/<name>.cu, with its compile-time constants."""
+
+    name: str
+    defines: tuple[tuple[str, int | str], ...]
+
+    @classmethod
+    def of(cls, name: str, **defines: int | str) -> "Program":
+        return cls(name, tuple(defines.items()))
+
+    def text(self, arch: int) -> str:
+        lines = [f"#define {name} {value}" for name, value in (("ARCH", arch), *self.defines)]
+        return "\n".join([*lines, f'#include "{self.name}.cu"', ""])
+
+
+class Launch(NamedTuple):
+    program: Program
+    grid: tuple[int, int]
+    warps: int
+    shared_bytes: int = 0
+
+
+def struct_format(arguments: Sequence[Argument]) -> str:
+    """The layout of the `Args` that has these fields, for the `struct` module."""
+    return "".join({int: "i", bool: "i", float: "f"}.get(type(value), "P") for value in arguments) + "0P"
+
+
+def struct_values(arguments: Sequence[Argument]) -> list[int | float]:
+    return [value.data_ptr() if isinstance(value, Tensor) else value or 0 for value in arguments]
+
+
+class Machine(ABC):
+    """Something that runs programs: a GPU or, in the tests, an emulator."""
+
+    name: str
+    device: torch.device
+    target: Target
+    _noted: set[Program] | None = None
+
+    def run(self, launch: Launch, *arguments: Argument) -> None:
+        if self._noted is None:
+            self._launch(launch, arguments)
+        else:
+            self._noted.add(launch.program)
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """Run nothing meanwhile; then build all that would have run, in parallel."""
+        self._noted = programs = set()
+        try:
+            yield
+        finally:
+            self._noted = None
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(self.build, programs))
+
+    @abstractmethod
+    def build(self, program: Program) -> object:
+        """Compile a program, or find it compiled. Any thread may call this."""
+
+    @abstractmethod
+    def _launch(self, launch: Launch, arguments: Sequence[Argument]) -> None: ...

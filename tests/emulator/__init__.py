@@ -1,0 +1,75 @@
+"""Runs the CUDA kernels' own source on the CPU, so that their logic is tested where there is no GPU.
+
+It covers the sm_80 and sm_86 paths. Hopper's wgmma, dependent launch and timing need the real card.
+"""
+
+import ctypes
+import hashlib
+import struct
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from moot.kernels.cuda.compiler import SOURCE, source_digest
+from moot.kernels.cuda.target import Machine, Target, struct_format, struct_values
+
+HERE = Path(__file__).parent
+STORE = HERE.parents[1] / ".emulator_cache"
+FAULTS = {1: "a warp's lanes diverged at a barrier", 2: "shared memory overran", 3: "a copy was misaligned"}
+
+
+def _build(text: str, *options: str) -> Path:
+    key = f"{text} {options} {source_digest()} {(HERE / 'ptx.cuh').read_text()}"
+    path = STORE / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.so"
+    if not path.exists():
+        STORE.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=STORE) as scratch:
+            draft = Path(scratch) / "draft.so"
+            flags = [
+                "-std=c++17",
+                "-shared",
+                "-fPIC",
+                "-fno-strict-aliasing",
+                "-ffp-contract=off",
+                "-w",
+                "-pipe",
+            ]
+            command = ["c++", *flags, f"-I{HERE}", f"-I{SOURCE}", *options, "-x", "c++", "-", "-o", draft]
+            subprocess.run(command, input=text.encode(), check=True)
+            draft.replace(path)
+    return path
+
+
+@cache
+def _runtime() -> ctypes.CDLL:
+    return ctypes.CDLL(_build((HERE / "runtime.cpp").read_text(), "-O2", "-march=native"), ctypes.RTLD_GLOBAL)
+
+
+class Emulator(Machine):
+    name, device = "the CUDA emulator", torch.device("cpu")
+
+    def __init__(self, num_sms: int = 4) -> None:
+        self.target = Target(86, num_sms, shared_bytes=99 << 10)
+        self._runtime, self._libraries = _runtime(), {}
+
+    def build(self, program):
+        if program not in self._libraries:
+            text = program.text(self.target.arch) + (
+                f'#pragma GCC visibility push(default)\nextern "C" int args_size() {{ return sizeof(Args); }}\n'
+                f'extern "C" void entry(const Args* args) {{ {program.name}(*args); }}\n'
+            )
+            self._libraries[program] = ctypes.CDLL(_build(text, "-O1", "-fvisibility=hidden"))
+        return self._libraries[program]
+
+    def _launch(self, launch, arguments):
+        library = self.build(launch.program)
+        packed = struct.pack(struct_format(arguments), *struct_values(arguments))
+        assert len(packed) == library.args_size(), f"wrong Args for {launch.program.name}"
+        assert launch.shared_bytes <= self.target.shared_bytes
+        status = self._runtime.run_grid(
+            library.entry, packed, *launch.grid, 32 * launch.warps, launch.shared_bytes
+        )
+        assert status == 0, f"{launch.program}: {FAULTS[status]}"

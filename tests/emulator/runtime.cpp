@@ -1,0 +1,147 @@
+// Runs a grid, a block at a time. Each warp goes as far as it can before the next gets a turn.
+#undef _FORTIFY_SOURCE  // it forbids jumps between stacks
+#include <setjmp.h>
+#include <stdlib.h>
+#include <ucontext.h>
+
+#include <vector>
+
+#include "ptx.cuh"
+
+Dim threadIdx, blockIdx, blockDim, gridDim;
+
+namespace {
+constexpr int MAX_THREADS = 1024, STACK_BYTES = 64 << 10, SHARED_BYTES = 256 << 10;
+enum State { RUNNING, AT_WARP_BARRIER, AT_BLOCK_BARRIER, DONE };
+enum Status { OK, DEADLOCK, SHARED_OVERRUN, MISALIGNED };
+
+struct Copy { void* to; const void* from; int commit; };
+struct Thread {
+  jmp_buf resume;
+  bool started;
+  State state;
+  int exchanges, commits;
+  std::vector<Copy> copies;
+} threads[MAX_THREADS];
+
+jmp_buf scheduler;
+Offer offers[MAX_THREADS / 32][2][32];
+alignas(1024) char shared[SHARED_BYTES];
+int votes, last_votes;
+Status status;
+void (*entry)(const void*);
+const void* arguments;
+
+void pause_as(State state) {
+  Thread& self = threads[threadIdx.x];
+  self.state = state;
+  if (!_setjmp(self.resume)) _longjmp(scheduler, 1);
+}
+
+void thread_main() {
+  for (;;) entry(arguments), pause_as(DONE);
+}
+
+__attribute__((noinline)) void resume(int index) {
+  Thread& thread = threads[threadIdx.x = index];
+  if (_setjmp(scheduler)) return;
+  if (thread.started) _longjmp(thread.resume, 1);
+  thread.started = true;
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {malloc(STACK_BYTES), 0, STACK_BYTES};
+  makecontext(&context, thread_main, 0);
+  setcontext(&context);
+}
+
+// Until all its lanes are done or at the block's barrier.
+void run_warp(int first) {
+  for (int waiting = 32; waiting && !status;) {
+    waiting = 0;
+    for (int i = first; i < first + 32; i++) {
+      if (threads[i].state <= AT_WARP_BARRIER) resume(i);
+      waiting += threads[i].state == AT_WARP_BARRIER;
+    }
+    if (waiting % 32) status = DEADLOCK;
+  }
+}
+
+void run_block(int shared_bytes) {
+  memset(shared, 0xff, shared_bytes + 4096);
+  for (u32 i = 0; i < blockDim.x; i++) threads[i].state = RUNNING, threads[i].exchanges = 0, threads[i].copies.clear();
+  for (bool alive = true; alive && !status;) {
+    for (u32 first = 0; first < blockDim.x; first += 32) run_warp(first);
+    last_votes = votes, votes = 0, alive = false;
+    for (u32 i = 0; i < blockDim.x; i++) {
+      if (threads[i].state == AT_BLOCK_BARRIER) threads[i].state = RUNNING, alive = true;
+    }
+  }
+  for (int i = 0; i < 4096; i++) if (shared[shared_bytes + i] != char(0xff)) status = SHARED_OVERRUN;
+}
+}  // namespace
+
+const Offer* exchange(const void* own, int size) {
+  Offer* round = offers[threadIdx.x / 32][threads[threadIdx.x].exchanges++ % 2];
+  memcpy(round + threadIdx.x % 32, own, size);
+  pause_as(AT_WARP_BARRIER);
+  return round;
+}
+
+int __syncthreads_count(bool predicate) {
+  votes += predicate;
+  pause_as(AT_BLOCK_BARRIER);
+  return last_votes;
+}
+
+char* shared_memory() { return shared; }
+
+void copy16_or_zero(void* to, const void* from, bool copy) {
+  if ((u64(to) | u64(from)) % 16) status = MISALIGNED;
+  memset(to, 0xff, 16);
+  threads[threadIdx.x].copies.push_back({to, copy ? from : nullptr, threads[threadIdx.x].commits});
+}
+
+void commit_copies() { threads[threadIdx.x].commits++; }
+
+void await_all_but(int pending) {
+  Thread& self = threads[threadIdx.x];
+  auto copy = self.copies.begin();
+  for (; copy != self.copies.end() && copy->commit < self.commits - pending; ++copy) {
+    copy->from ? memcpy(copy->to, copy->from, 16) : memset(copy->to, 0, 16);
+  }
+  self.copies.erase(self.copies.begin(), copy);
+}
+
+u16 narrow(float x, bool bf) {
+  if (!bf) return bits_as<u16>(_Float16(x));
+  const u32 bits = __float_as_uint(x);
+  return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+float widen(u16 bits, bool bf) { return bf ? __uint_as_float(u32(bits) << 16) : float(bits_as<_Float16>(bits)); }
+
+void emulate_mma(bool bf, float* c, const u32* a, u32 b0, u32 b1) {
+  const u32 own[6] = {a[0], a[1], a[2], a[3], b0, b1};
+  const Offer* lanes = exchange(own, sizeof own);
+  static float left[16][16], right[8][16];
+  const int lane = threadIdx.x % 32;
+  for (int from = 0; lane == 0 && from < 32; from++) {  // lane 0 resumes first, and its warp follows
+    for (int i = 0; i < 12; i++) {
+      const float value = widen(bits_as<u16>(lanes[from].bytes[2 * i]), bf);
+      const int k = 2 * (from % 4) + i % 2;
+      (i < 8 ? left[from / 4 + 8 * (i / 2 % 2)][k + 8 * (i / 4)] : right[from / 4][k + 8 * (i / 2 % 2)]) = value;
+    }
+  }
+  for (int i = 0; i < 4; i++) {
+    for (int k = 0; k < 16; k++) c[i] += left[lane / 4 + 8 * (i / 2)][k] * right[2 * (lane % 4) + i % 2][k];
+  }
+}
+
+extern "C" int run_grid(void (*kernel)(const void*), const void* args, u32 x, u32 y, u32 block, int shared_bytes) {
+  entry = kernel, arguments = args, gridDim = {x, y}, blockDim = {block, 1}, status = OK;
+  for (blockIdx.y = 0; blockIdx.y < y; blockIdx.y++) {
+    for (blockIdx.x = 0; blockIdx.x < x && !status; blockIdx.x++) run_block(shared_bytes);
+  }
+  if (status) for (Thread& thread : threads) thread.started = false;
+  return status;
+}

@@ -1,0 +1,51 @@
+"""Engines on each device, and requests run through them."""
+
+from queue import SimpleQueue
+
+import pytest
+
+from moot.core.config import EngineConfig
+from moot.core.errors import EngineError
+from moot.core.request import Output, Request
+from moot.core.sampling import SamplingParams
+from moot.engine import Engine
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def engine_for(folder, device="cpu", **options) -> Engine:
+    return Engine(EngineConfig(str(folder), device=device, threads=1, **{"max_num_seqs": 8, **options}))
+
+
+def request(prompt, choice=0, constraint=None, **sampling) -> Request:
+    return Request(prompt, SamplingParams(**{"ignore_eos": True, **sampling}), choice, constraint)
+
+
+class Reply:
+    def __init__(self, engine: Engine, request: Request) -> None:
+        self.request, self._queue = request, SimpleQueue()
+        engine.submit(request, self._queue.put)
+
+    def next(self) -> Output:
+        if isinstance(news := self._queue.get(timeout=300), EngineError):
+            raise news
+        return news
+
+    def all(self) -> list[Output]:
+        outputs = [self.next()]
+        while not outputs[-1].finish_reason:
+            outputs.append(self.next())
+        return outputs
+
+
+def together(engine: Engine, requests) -> list[list[Output]]:
+    replies = [Reply(engine, each) for each in requests]
+    return [reply.all() for reply in replies]
+
+
+def alone(engine: Engine, request: Request) -> list[Output]:
+    return Reply(engine, request).all()
+
+
+def tokens_of(outputs) -> list[int]:
+    return [output.token for output in outputs]
