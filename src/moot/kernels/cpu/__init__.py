@@ -9,10 +9,10 @@ from torch import Tensor, float32, int32
 
 from moot.core.errors import CheckpointError, ConfigError
 from moot.kernels.base import Kernels
-from moot.kernels.cpu import library, packing
+from moot.kernels.cpu import library
 from moot.kernels.cpu.cores import available_cores
 from moot.kernels.cpu.library import DTYPE_CODES, MAX_HEAD_DIM, InstructionSet, instruction_sets
-from moot.kernels.cpu.packing import PanelMatrix, padded
+from moot.kernels.cpu.packing import Packer, PanelMatrix, padded
 from moot.kernels.records import (
     Activations,
     AttentionSpec,
@@ -68,11 +68,12 @@ class CpuKernels(Kernels):
         self._pool = self._native.moot_open_pool(self.threads)
         if self._pool is None:
             raise ConfigError(f"the system will not start {self.threads} threads; lower --threads")
+        self._packer = Packer(self._native, self._pool)
         # Not at exit, when a daemon thread may still be in an operation.
         weakref.finalize(self, self._native.moot_close_pool, self._pool).atexit = False
 
     def pack(self, weight: QuantTensor, bias: Tensor | None = None) -> Matrix:
-        return packing.pack(self._native, self._pool, weight, bias)
+        return self._packer.pack(weight, bias)
 
     def embed(self, table: Matrix, batch: Batch, scale: float) -> Tensor:
         out = torch.empty(batch.slots.numel(), table.shape[1], dtype=float32)

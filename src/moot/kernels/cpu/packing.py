@@ -2,6 +2,8 @@
 
 import ctypes
 import math
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -13,10 +15,14 @@ from moot.kernels.cpu.library import CODES, COLUMN_STEP, DTYPE_CODES, MAX_GROUP_
 from moot.kernels.records import Matrix
 from moot.quant import Encoding, QuantTensor
 
+ARENA_BYTES = 256 << 20
+"""Of address space: only the part that is written takes memory."""
+
 
 @dataclass(frozen=True)
 class PanelMatrix(Matrix):
-    panels: Tensor
+    arena: Tensor
+    """Owns the memory."""
     header: library.Matrix
     address: int
     """Of `header`."""
@@ -49,31 +55,48 @@ def _source(array: Tensor | None, group_rows: int = 1) -> library.Source | None:
     return source
 
 
-def pack(native: ctypes.CDLL, pool: int, weight: QuantTensor, bias: Tensor | None) -> PanelMatrix:
-    encoding = weight.encoding
-    if not _has_decoder(encoding):
-        raise CheckpointError(
-            f"the CPU kernels cannot decode weights in {encoding}; use a plain, NVFP4 or FP8 checkpoint"
+class Packer:
+    """Puts matrices end to end in arenas of huge pages, which one matrix alone is often too small to fill."""
+
+    def __init__(self, native: ctypes.CDLL, pool: int) -> None:
+        self._native, self._pool = native, pool
+        self._arena: Callable[[], Tensor | None] = lambda: None  # weak: it goes with its last matrix
+        self._used = 0
+
+    def pack(self, weight: QuantTensor, bias: Tensor | None) -> PanelMatrix:
+        encoding = weight.encoding
+        if not _has_decoder(encoding):
+            raise CheckpointError(
+                f"the CPU kernels cannot decode weights in {encoding}; use a plain, NVFP4 or FP8 checkpoint"
+            )
+        *experts, rows, columns = weight.shape
+        group_size, group_scale = encoding.group_size or MAX_GROUP_SIZE, weight.group_scale
+        if group_scale is not None and group_size > MAX_GROUP_SIZE:
+            part = math.gcd(group_size, MAX_GROUP_SIZE)
+            group_size, group_scale = part, group_scale.repeat_interleave(group_size // part, -1)
+        header = library.Matrix(
+            experts=math.prod(experts),
+            rows=rows,
+            columns=columns,
+            group_size=group_size,
+            code=CODES[encoding.code, encoding.bits],
+            scale_code=NO_CODE if group_scale is None else DTYPE_CODES[group_scale.dtype],
+            has_row_scale=weight.tensor_scale is not None,
+            has_bias=bias is not None,
         )
-    *experts, rows, columns = weight.shape
-    group_size, group_scale = encoding.group_size or MAX_GROUP_SIZE, weight.group_scale
-    if group_scale is not None and group_size > MAX_GROUP_SIZE:
-        part = math.gcd(group_size, MAX_GROUP_SIZE)
-        group_size, group_scale = part, group_scale.repeat_interleave(group_size // part, -1)
-    header = library.Matrix(
-        experts=math.prod(experts),
-        rows=rows,
-        columns=columns,
-        group_size=group_size,
-        code=CODES[encoding.code, encoding.bits],
-        scale_code=NO_CODE if group_scale is None else DTYPE_CODES[group_scale.dtype],
-        has_row_scale=weight.tensor_scale is not None,
-        has_bias=bias is not None,
-    )
-    panels = torch.empty(native.moot_packed_bytes(header), dtype=torch.uint8)
-    header.data = panels.data_ptr()
-    per_row = [None if each is None else _source(each[..., None]) for each in (weight.tensor_scale, bias)]
-    native.moot_pack(
-        pool, header, _source(weight.codes), _source(group_scale, encoding.group_rows), *per_row
-    )
-    return PanelMatrix(weight.shape, panels.nbytes, panels, header, ctypes.addressof(header))
+        nbytes = self._native.moot_packed_bytes(header)
+        arena, header.data = self._allocate(nbytes)
+        per_row = [None if each is None else _source(each[..., None]) for each in (weight.tensor_scale, bias)]
+        self._native.moot_pack(
+            self._pool, header, _source(weight.codes), _source(group_scale, encoding.group_rows), *per_row
+        )
+        return PanelMatrix(weight.shape, nbytes, arena, header, ctypes.addressof(header))
+
+    def _allocate(self, nbytes: int) -> tuple[Tensor, int]:
+        arena = self._arena()
+        if arena is None or self._used + nbytes > arena.nbytes:
+            arena = torch.empty(max(nbytes, ARENA_BYTES), dtype=torch.uint8)
+            self._native.moot_prefer_huge_pages(arena.data_ptr(), arena.nbytes)
+            self._arena, self._used = weakref.ref(arena), 0
+        self._used += nbytes
+        return arena, arena.data_ptr() + self._used - nbytes

@@ -67,6 +67,5 @@ EXPORT void moot_prefer_huge_pages(uint8_t *data, size_t bytes) {
 
 EXPORT void moot_pack(Pool *pool, const Matrix *m, const Source *codes, const Source *group_scale,
                       const Source *row_scale, const Source *bias) {
-    moot_prefer_huge_pages(m->data, moot_packed_bytes(m));
     pool_run(pool, pack_panel, &(Packing){m, codes, group_scale, row_scale, bias}, m->experts * panel_count(m));
 }
