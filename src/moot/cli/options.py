@@ -21,8 +21,9 @@ def add_chat_arguments(parser: argparse.ArgumentParser) -> None:
     _add_fields(parser.add_argument_group("chat template and dialect"), ChatConfig)
 
 
-def chat_config(args: argparse.Namespace) -> ChatConfig:
-    return ChatConfig(**_values(args, ChatConfig))
+def llm_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The keywords of `moot.LLM`."""
+    return _values(args, EngineConfig) | _values(args, ChatConfig)
 
 
 def json_object(text: str) -> dict[str, Any]:

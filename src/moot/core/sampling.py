@@ -8,10 +8,14 @@ from moot.core.errors import RequestError
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
+MAX_STOPS = 64
+MAX_STOP_CHARS = 1024
 
 _RANGES = {
     "n": (1, MAX_CHOICES),
     "max_tokens": (1, math.inf),
+    "min_tokens": (0, math.inf),
+    "thinking_token_budget": (0, math.inf),
     "temperature": (0, 100),
     "top_k": (-1, math.inf),
     "top_p": (0, 1),
@@ -54,6 +58,15 @@ class SamplingParams:
     """Report each generated token's log-probability, and this many of the likeliest beside it."""
     prompt_logprobs: int | None = None
 
+    # Like `n` and `stop`, these are applied by `moot.chat`, and not by the engine.
+    min_tokens: int = 0
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    thinking_token_budget: int | None = None
+    """Reasoning is closed after this many tokens, though never inside a call."""
+    loop_guard: bool = True
+    """End a reply that repeats itself exactly. `ignore_eos` turns this off too."""
+
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
             value = getattr(self, name)
@@ -64,3 +77,8 @@ class SamplingParams:
             raise RequestError("each logit_bias must be from -100 to 100", param="logit_bias")
         if isinstance(self.stop, str):
             object.__setattr__(self, "stop", (self.stop,))
+        if len(self.stop) > MAX_STOPS or not all(0 < len(stop) <= MAX_STOP_CHARS for stop in self.stop):
+            raise RequestError(
+                f"stop takes at most {MAX_STOPS} strings, each of 1 to {MAX_STOP_CHARS} characters",
+                param="stop",
+            )

@@ -1,0 +1,64 @@
+"""Failures, in the shape that each protocol's clients expect."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from moot.core.errors import ContextOverflowError, EngineError, RequestError
+
+
+def json_response(body: Any, status: int = 200) -> Response:
+    """In ASCII, which can carry even half of a surrogate pair."""
+    return Response(json.dumps(body), status, media_type="application/json")
+
+
+@dataclass(frozen=True)
+class Failure:
+    status: int
+    message: str
+    param: str | None = None
+    code: str | None = None
+
+    def openai(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+
+    def anthropic(self) -> dict[str, Any]:
+        kind = {404: "not_found_error", 500: "api_error"}.get(self.status, "invalid_request_error")
+        code = {"code": self.code} if self.code else {}
+        return {"type": "error", "error": {"type": kind, "message": self.message, **code}}
+
+
+def failure_of(error: Exception) -> Failure:
+    match error:
+        case ContextOverflowError():
+            return Failure(400, str(error), code="context_length_exceeded")
+        case RequestError():
+            return Failure(400, str(error), error.param)
+        case RecursionError():
+            return Failure(400, "the request is nested too deeply; flatten it")
+        case HTTPException():
+            return Failure(error.status_code, error.detail)
+        case RequestValidationError():
+            first = error.errors()[0]
+            if first["type"] == "json_invalid":
+                return Failure(400, f"the body is not valid JSON: {first['ctx']['error']}")
+            param = str(first["loc"][:2][-1])
+            return Failure(400, f"{param}: {first['msg']}", param)
+    return Failure(500, str(error))
+
+
+def handle_errors(app: FastAPI) -> None:
+    async def respond(request: Request, error: Exception) -> Response:
+        failure = failure_of(error)
+        body = failure.anthropic() if request.url.path.startswith("/v1/messages") else failure.openai()
+        response = json_response(body, failure.status)
+        response.headers.update(error.headers or {} if isinstance(error, HTTPException) else {})
+        return response
+
+    for kind in (RequestError, EngineError, RecursionError, HTTPException, RequestValidationError):
+        app.add_exception_handler(kind, respond)

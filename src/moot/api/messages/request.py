@@ -1,0 +1,144 @@
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, Literal
+
+from pydantic import BaseModel, Field
+
+from moot.api.body import Body, Sampling
+from moot.chat.conversation import Conversation, Message, Tool, ToolCall
+from moot.chat.fields import Fields
+from moot.chat.openai_format import read_format, thinking_kwargs
+
+_BILLING_HEADER = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
+"""A line of Claude Code's system prompt that varies, and would spoil the prefix cache."""
+
+
+class ThinkingConfig(BaseModel):
+    type: str
+    budget_tokens: int | None = None
+
+
+class OutputConfig(BaseModel):
+    effort: str | None = None
+    format: dict[str, Any] | None = None
+
+
+class ToolChoice(BaseModel):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool | None = None
+
+
+class CountRequest(Body):
+    unsupported: ClassVar[Mapping[str, str]] = {
+        "mcp_servers": "connect them in the client",
+        "container": "run code in the client",
+    }
+
+    messages: list[dict[str, Any]]
+    system: str | list[dict[str, Any]] | None = None
+    tools: list[dict[str, Any]] = Field(default_factory=list)
+    tool_choice: ToolChoice = ToolChoice()
+    thinking: ThinkingConfig = ThinkingConfig(type="adaptive")
+    output_config: OutputConfig = OutputConfig()
+    output_format: dict[str, Any] | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+    def conversation(self) -> Conversation:
+        messages = [
+            message for entry in Fields.each(self.messages, "messages") for message in _messages(entry)
+        ]
+        system = _system_text(Fields({"system": self.system}, "").parts("system"))
+        choice, answer_format = self.tool_choice, self.output_config.format or self.output_format
+        enabled = {"enabled": True, "disabled": False}.get(self.thinking.type)
+        prefilled = bool(messages) and messages[-1].role == "assistant" and not messages[-1].calls
+        return Conversation(
+            messages=[Message("system", system), *messages] if system and messages else messages,
+            tools=[
+                _tool(tool)
+                for tool in Fields.each(self.tools, "tools")
+                if tool.text("type") in ("", "custom")
+            ],
+            tool_choice="required" if choice.type == "any" or choice.type == "tool" else choice.type,
+            allowed_tools=[choice.name] if choice.type == "tool" else None,
+            parallel_calls=not choice.disable_parallel_tool_use and choice.type != "tool",
+            answer_schema=read_format(Fields(answer_format, "output_config.format"))
+            if answer_format
+            else None,
+            template_kwargs=thinking_kwargs(enabled=enabled, effort=self.output_config.effort)
+            | self.chat_template_kwargs,
+            ending="continue" if prefilled else "reply",
+        )
+
+
+class MessagesRequest(Sampling, CountRequest):
+    unsupported: ClassVar[Mapping[str, str]] = {**Sampling.unsupported, **CountRequest.unsupported}
+
+    max_tokens: int
+    stop_sequences: list[str] | None = None
+    stream: bool = False
+
+    def sampling(self) -> dict[str, Any]:
+        chosen = super().sampling() | {"max_tokens": self.max_tokens, "stop": self.stop_sequences}
+        if self.thinking.budget_tokens is not None:
+            chosen["thinking_token_budget"] = self.thinking.budget_tokens
+        return chosen
+
+
+def _tool(tool: Fields) -> Tool:
+    return Tool(tool.require("name", str), tool.get("description", str), tool.get("input_schema", dict))
+
+
+def _messages(entry: Fields) -> Iterator[Message]:
+    """A user's turn holds the tools' results, which become messages of their own."""
+    if entry.value.get("content") is None:
+        raise entry.error("content", "is missing; give a string or an array of blocks")
+    blocks = entry.parts("content")
+
+    def of_type(*kinds: str) -> list[Fields]:
+        return [block for block in blocks if block.text("type") in kinds]
+
+    def text_beside(*kinds: str) -> str:
+        return _text([block for block in blocks if block.text("type") not in kinds])
+
+    match role := entry.require("role", str):
+        case "system":
+            yield Message("system", _text(blocks))
+        case "user":
+            results = of_type("tool_result")
+            for result in results:
+                content = "Error: " * bool(result.get("is_error", bool)) + _text(result.parts("content"))
+                yield Message("tool", content, call_id=result.require("tool_use_id", str))
+            if (text := text_beside("tool_result")) or not results:
+                yield Message("user", text)
+        case "assistant":
+            reasoning = "\n".join(block.text("thinking") for block in of_type("thinking"))
+            calls = [
+                ToolCall(use.require("name", str), use.get("input", dict) or {}, use.text("id"))
+                for use in of_type("tool_use")
+            ]
+            yield Message(
+                "assistant", text_beside("thinking", "redacted_thinking", "tool_use"), reasoning, calls
+            )
+        case _:
+            raise entry.error("role", f"is {role!r}; use user, assistant or system")
+
+
+def _text(blocks: list[Fields]) -> str:
+    return "\n".join(map(_block_text, blocks))
+
+
+def _system_text(blocks: list[Fields]) -> str:
+    return _BILLING_HEADER.sub("", _text(blocks))
+
+
+def _block_text(block: Fields) -> str:
+    match block.text("type"):
+        case "text":
+            return block.require("text", str)
+        case "tool_reference":
+            return f"The tool {block.require('tool_name', str)} is available."
+        case "document" if block.child("source").text("type") == "text":
+            parts = (block.text("title"), block.text("context"), block.child("source").require("data", str))
+            return "\n".join(filter(None, parts))
+    raise block.unsupported()

@@ -1,0 +1,53 @@
+"""POST /tokenize and /detokenize, in vLLM's shapes."""
+
+from typing import Any
+
+from fastapi import APIRouter, Response
+from pydantic import Field, StrictInt
+
+from moot.api.body import Body
+from moot.api.chat_completions import ChatFields
+from moot.api.errors import json_response
+from moot.api.service import Served
+from moot.core.errors import RequestError
+
+router = APIRouter()
+
+
+class TokenizeRequest(ChatFields):
+    prompt: str | None = None
+    messages: list[dict[str, Any]] = Field(default_factory=list)
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(Body):
+    tokens: list[StrictInt]
+
+
+@router.post("/tokenize")
+def tokenize(request: TokenizeRequest, service: Served) -> Response:
+    frontend = service.frontend
+    if (request.prompt is None) == (not request.messages):
+        raise RequestError("give either prompt or messages", param="prompt")
+    if request.prompt is None:
+        tokens, _ = frontend.format.encode(request.conversation())
+    else:
+        tokens = frontend.tokenizer.encode(request.prompt, add_special_tokens=request.add_special_tokens)
+    return json_response(
+        {
+            "count": len(tokens),
+            "max_model_len": frontend.engine.info.max_model_len,
+            "tokens": tokens,
+            "token_strs": [*map(frontend.tokenizer.spelling, tokens)] if request.return_token_strs else None,
+        }
+    )
+
+
+@router.post("/detokenize")
+def detokenize(request: DetokenizeRequest, service: Served) -> Response:
+    tokenizer, vocab_size = service.frontend.tokenizer, service.frontend.engine.info.vocab_size
+    tokenizer.require()
+    if not all(0 <= token < vocab_size for token in request.tokens):
+        raise RequestError(f"tokens holds an unknown id; ids are from 0 to {vocab_size - 1}", param="tokens")
+    return json_response({"prompt": tokenizer.decode(request.tokens)})

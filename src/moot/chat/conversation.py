@@ -1,0 +1,93 @@
+"""A chat request in the one vocabulary that every protocol is translated to."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from moot.core.errors import RequestError
+
+Schema = dict[str, Any]
+"""A JSON Schema."""
+
+NAME_CHARS = r"\w.:/@\-"
+"""What a tool's name may hold, as the inside of a character class."""
+
+NO_PARAMETERS: Schema = {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str | None = None
+    parameters: Schema | None = None
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(f"[{NAME_CHARS}]{{1,256}}", self.name):
+            raise RequestError(
+                f"a tool cannot be named {self.name[:80]!r}; use up to 256 letters, digits and _ . : / @ -",
+                param="tools",
+            )
+
+    @property
+    def schema(self) -> Schema:
+        return NO_PARAMETERS if self.parameters is None else self.parameters
+
+    def definition(self) -> dict[str, Any]:
+        """The shape that chat templates expect."""
+        function = {key: value for key, value in vars(self).items() if value is not None}
+        return {"type": "function", "function": function}
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any]
+    id: str = ""
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str = ""
+    reasoning: str = ""
+    calls: Sequence[ToolCall] = ()
+    call_id: str = ""
+    """The call that a tool message answers."""
+    name: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversation:
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    tool_choice: Literal["auto", "required", "none"] = "auto"
+    allowed_tools: Sequence[str] | None = None
+    """The only tools that may be called. A named choice requires one call of the one allowed tool."""
+    parallel_calls: bool = True
+    answer_schema: Schema | None = None
+    """The answer must be JSON that fits this."""
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    ending: Literal["reply", "continue", "closed"] = "reply"
+    """The prompt opens a new reply, leaves the last one open, or ends after it."""
+
+    def __post_init__(self) -> None:
+        if not self.messages:
+            raise RequestError("there are no messages; give at least one", param="messages")
+        if self.ending == "continue" and (self.messages[-1].role != "assistant" or self.messages[-1].calls):
+            raise RequestError("only an assistant's text can be continued; end with one", param="messages")
+        for name in self.allowed_tools or ():
+            if all(tool.name != name for tool in self.tools):
+                raise RequestError(f"tool_choice names {name!r}; declare it in tools", param="tool_choice")
+        if self.tool_choice == "required" and not self.callable_tools:
+            raise RequestError(
+                "tool_choice requires a call; declare a function in tools", param="tool_choice"
+            )
+
+    @property
+    def callable_tools(self) -> dict[str, Schema]:
+        """The schema of each tool that the reply may call."""
+        if self.tool_choice == "none":
+            return {}
+        allowed = self.allowed_tools
+        return {tool.name: tool.schema for tool in self.tools if allowed is None or tool.name in allowed}

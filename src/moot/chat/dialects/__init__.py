@@ -1,0 +1,32 @@
+"""The ways in which models write tool calls. Each dialect has one reader, one grammar and one writer."""
+
+from moot.chat.dialects.base import Dialect
+from moot.chat.dialects.deepseek import DeepSeekV3, DeepSeekV31
+from moot.chat.dialects.gpt_oss import GptOss
+from moot.chat.dialects.hermes import Granite, Hermes
+from moot.chat.dialects.llama4 import Llama4
+from moot.chat.dialects.qwen3_coder import Qwen3Coder
+from moot.core.errors import ConfigError
+
+DIALECTS: tuple[Dialect, ...] = (
+    GptOss(),
+    Qwen3Coder(),
+    DeepSeekV3(),
+    DeepSeekV31(),
+    Granite(),
+    Llama4(),
+    Hermes(),
+)
+"""In the order of detection. The last takes any template."""
+
+
+def detect_dialect(template: str) -> Dialect:
+    return next(dialect for dialect in DIALECTS if dialect.recognises(template))
+
+
+def dialect_named(name: str) -> Dialect:
+    for dialect in DIALECTS:
+        if name in dialect.names:
+            return dialect
+    known = ", ".join(dialect.names[0] for dialect in DIALECTS)
+    raise ConfigError(f"there is no tool-call dialect named {name!r}; choose from {known}")

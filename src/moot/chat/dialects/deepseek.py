@@ -1,0 +1,91 @@
+"""DeepSeek's calls, all between one pair of markers and each between another.
+
+V3 and R1: function SEPARATOR name, then the arguments in a JSON code fence
+V3.1:      name SEPARATOR arguments
+"""
+
+from collections.abc import Mapping, Sequence
+
+from moot.chat.conversation import Schema, ToolCall
+from moot.chat.dialects.base import NAME, TaggedDialect, read_opener, to_json
+from moot.chat.dialects.json_calls import read_arguments
+from moot.chat.grammar.rules import Rules, literal
+from moot.chat.parsing.cursor import SPACE, Cursor, Reading
+from moot.chat.parsing.parser import END_THINK, THINK
+from moot.chat.parsing.scanner import Block
+
+OPEN_ALL, CLOSE_ALL = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
+OPEN, SEPARATOR, CLOSE = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
+
+
+class DeepSeekV31(TaggedDialect):
+    """Its reader takes both generations' forms."""
+
+    names: tuple[str, ...] = ("deepseek_v31",)
+    openers = (OPEN_ALL, OPEN)
+    markers = (OPEN_ALL, CLOSE_ALL, OPEN, SEPARATOR, CLOSE, THINK, END_THINK)
+    around_name = ("", SEPARATOR)
+    after_arguments = between_calls = ""
+
+    def recognises(self, template: str) -> bool:
+        return OPEN_ALL in template
+
+    def read(self, cursor: Cursor, block: Block) -> Reading[None]:
+        if (yield from cursor.accept(OPEN_ALL)):
+            block.wrapped = True
+            if (yield from cursor.token(OPEN)):
+                block.begin(OPEN_ALL + OPEN)
+        yield from read_opener(cursor, block, self.openers)
+        while block.wrapped and (yield from _read_call(cursor, block)):
+            yield from cursor.skip_closers("```", CLOSE)
+            if not (yield from cursor.token(OPEN)):
+                yield from cursor.skip_closers(CLOSE_ALL, CLOSE)
+                return
+
+    def grammar(self, rules: Rules, tools: Mapping[str, Schema], free_names: bool) -> str:
+        def call(name: str, schema: Schema) -> str:
+            return f"{name} {_spaced(self.around_name[1])} {rules.arguments(schema)}"
+
+        before = literal(OPEN + self.around_name[0])
+        one = rules.rule(f"{before} {rules.calls(tools, free_names, call)}")
+        close = f"{_spaced(self.after_arguments)} {literal(CLOSE)}"
+        return f"{literal(OPEN_ALL)} WS? {one} ({close} WS? {one})* ({close} (WS? {literal(CLOSE_ALL)})?)?"
+
+    def write_calls(self, calls: Sequence[ToolCall]) -> str:
+        before, after = self.around_name
+        bodies = [
+            f"{before}{call.name}{after}{to_json(call.arguments)}{self.after_arguments}" for call in calls
+        ]
+        return OPEN_ALL + self.between_calls.join(OPEN + body + CLOSE for body in bodies) + CLOSE_ALL
+
+
+class DeepSeekV3(DeepSeekV31):
+    names = ("deepseek_v3",)
+    around_name = (f"function{SEPARATOR}", "\n```json\n")
+    after_arguments, between_calls = "\n```", "\n"
+
+    def recognises(self, template: str) -> bool:
+        return OPEN_ALL in template and "```json" in template
+
+
+def _spaced(markup: str) -> str:
+    return f"WS? {literal(markup.strip())} WS?" if markup else "WS?"
+
+
+def _read_call(cursor: Cursor, block: Block) -> Reading[bool]:
+    yield from cursor.span(SPACE)
+    start = cursor.offset
+    name = yield from cursor.span(NAME)
+    separated = yield from cursor.token(SEPARATOR)
+    if separated and name == "function":
+        name = (yield from cursor.span(NAME)) or name
+    fenced = yield from cursor.token("```")
+    if not name or not (separated or fenced):
+        return False
+    if not block.anchor:
+        block.begin(OPEN_ALL + OPEN, start)
+    yield from cursor.accept("json")
+    arguments = {} if (yield from cursor.token("```", CLOSE)) else (yield from read_arguments(cursor))
+    if arguments is not None:
+        block.add(name, arguments)
+    return arguments is not None

@@ -1,0 +1,141 @@
+"""Calls of the form {"name": ..., "arguments": {...}}, alone or in a list, which several dialects share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from moot.chat import schema as schemas
+from moot.chat.conversation import Schema
+from moot.chat.dialects.base import NAME
+from moot.chat.grammar.rules import Rules, either, literal
+from moot.chat.parsing.cursor import SPACE, Cursor, Reading
+from moot.chat.parsing.literals import parse_object, scan_brackets, scan_string
+from moot.chat.parsing.scanner import Block
+
+_ARGUMENT_KEYS = ("arguments", "parameters")
+_OTHER_KEYS = ("name", "type", "id")
+
+
+def read_arguments(cursor: Cursor) -> Reading[dict[str, Any] | None]:
+    """A complete object, or one encoded as a string."""
+    yield from cursor.span(SPACE)
+    start = cursor.offset
+    if (yield from cursor.peek()) == '"':
+        yield from scan_string(cursor)
+        return _as_arguments(
+            (parse_object('{"value":' + cursor.since(start) + "}") or {}).get("value", False)
+        )
+    if (yield from cursor.peek()) != "{" or (yield from scan_brackets(cursor)) != 0:
+        return None
+    return parse_object(cursor.since(start))
+
+
+def read_json_calls(cursor: Cursor, block: Block, opener: str, closers: tuple[str, ...]) -> Reading[None]:
+    """Read from after the opening marker, if there was one. `opener` is its regular spelling."""
+    start = cursor.offset
+    if block.wrapped and (yield from cursor.token("```")):
+        yield from cursor.accept("json")
+        start, closers = cursor.offset, (*closers, "```")
+    listed = yield from cursor.token("[")
+    yield from cursor.span(SPACE)
+    first = cursor.offset
+    if not (yield from cursor.accept("{")) or not (yield from cursor.token('"', "'")):
+        return
+    cursor.seek(cursor.offset - 1)
+    plainly = True if block.wrapped else (yield from _names_a_tool(cursor, block))
+    if plainly is False:
+        return
+    if plainly:
+        block.begin(opener, start)
+    cursor.seek(first)
+    while (yield from _read_call(cursor, block, forward=block.wrapped or bool(listed and block.calls))):
+        end = cursor.offset
+        yield from cursor.token(",", ";")
+        if not (listed or block.wrapped or ";" in cursor.since(end)) or not (yield from cursor.token("{")):
+            cursor.seek(end)
+            stray = ("]", "}", ",") if block.wrapped else ("]",) if listed else ()
+            yield from cursor.skip_closers(*closers, *stray)
+            return
+        cursor.seek(cursor.offset - 1)
+
+
+def _names_a_tool(cursor: Cursor, block: Block) -> Reading[bool | None]:
+    """Whether the keys ahead show that a bare object is a call. None if only the whole of it can tell."""
+    key = yield from _key(cursor)
+    if key == "type" and (yield from _word(cursor)) == "function" and (yield from cursor.token(",")):
+        key = yield from _key(cursor)
+    if key != "name":
+        return None if key in (*_ARGUMENT_KEYS, "function") else False
+    name = yield from _word(cursor)
+    if name not in block.tools:
+        cursor.starved = cursor.starved and any(tool.startswith(name) for tool in block.tools)
+        return False
+    if (yield from cursor.token(",")):
+        return (yield from _key(cursor)) in _ARGUMENT_KEYS
+    return None if block.starts_line else False
+
+
+def _word(cursor: Cursor) -> Reading[str]:
+    quote = yield from cursor.token('"', "'")
+    word = (yield from cursor.span(NAME)) if quote else ""
+    return word if quote and ((yield from cursor.accept(quote)) or cursor.starved) else ""
+
+
+def _key(cursor: Cursor) -> Reading[str]:
+    word = yield from _word(cursor)
+    return word if (yield from cursor.token(":")) else ""
+
+
+def _read_call(cursor: Cursor, block: Block, *, forward: bool) -> Reading[bool]:
+    """`forward` accepts any name and any other keys."""
+    start = cursor.offset
+    left_open = yield from scan_brackets(cursor)
+    text = cursor.since(start).rstrip()
+    if left_open == 1 and text.endswith("}") and not (cursor.cut and cursor.starved):
+        text += "}"  # the arguments are whole, and only the envelope is not
+    elif left_open:
+        return False
+    call = parse_object(text) or {}
+    call = call["function"] if isinstance(call.get("function"), dict) else call
+    name = call.get("name")
+    rest = {key: value for key, value in call.items() if key not in _OTHER_KEYS}
+    key = next((key for key in _ARGUMENT_KEYS if key in rest), None)
+    arguments = _as_arguments(rest.pop(key)) if key else None if left_open else rest
+    if not isinstance(name, str) or not name or arguments is None:
+        return False
+    if not forward and (name not in block.tools or rest):
+        return False
+    block.add(name, arguments)
+    return True
+
+
+def _as_arguments(value: Any) -> dict[str, Any] | None:
+    if value in (None, "", []):
+        return {}
+    return parse_object(value) if isinstance(value, str) else value if isinstance(value, dict) else None
+
+
+def json_calls_grammar(rules: Rules, tools: Mapping[str, Schema], free_names: bool) -> str:
+    """One call or a list of them, with the name first or last."""
+    comma = 'WS? "," WS?'
+    arguments_key = r'("\"arguments\"" | "\"parameters\"") WS? ":" WS?'
+
+    def named(name: str) -> str:
+        return r'"\"name\"" WS? ":" WS? ' + rules.terminal(rf'"\"" {name} "\""')
+
+    def name_first(name: str, schema: Schema) -> str:
+        optional = any(not schemas.required(option) for option in schemas.objects(schema))
+        return f"{named(name)} ({comma} {arguments_key} {rules.arguments(schema)}){'?' * optional}"
+
+    def name_last(name: str, schema: Schema) -> str:
+        return f"{rules.arguments(schema)} {comma} {named(name)}"
+
+    # Holding unnamed arguments to some tool's schema would then force that tool's name.
+    last = (
+        name_last(either(["NAME", *map(literal, tools)]), {})
+        if free_names
+        else rules.calls(tools, False, name_last)
+    )
+    typed = rf'("\"type\"" WS? ":" WS? "\"function\"" {comma})?'
+    first = rules.calls(tools, free_names, name_first)
+    call = rules.rule(f'"{{" WS? {typed} ({first} | {arguments_key} {last}) WS? "}}"')
+    return f'({call} | "[" WS? {call} ({comma} {call})* WS? "]")'

@@ -1,0 +1,86 @@
+"""Llama's calls: a Python list, [f(a=1), g(b="x")], or JSON with "parameters". Markers are optional."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from moot.chat import schema as schemas
+from moot.chat.conversation import Schema, ToolCall
+from moot.chat.dialects.base import NAME, TaggedDialect, read_opener, to_json
+from moot.chat.dialects.json_calls import json_calls_grammar, read_json_calls
+from moot.chat.grammar.rules import Rules, either, literal
+from moot.chat.parsing.cursor import SPACE, Cursor, Reading
+from moot.chat.parsing.literals import parse_object, scan_brackets
+from moot.chat.parsing.scanner import Block
+
+OPEN, CLOSE = "<|python_start|>", "<|python_end|>"
+
+
+class Llama4(TaggedDialect):
+    names = ("llama4", "llama4_pythonic", "llama4_json", "llama3_json", "pythonic")
+    openers = (OPEN, "<|python_tag|>")
+    markers = (*openers, CLOSE)
+    turn_ends = ("<|eom|>", "<|eot|>", "<|eom_id|>", "<|eot_id|>")
+    first_chars = "<{["
+
+    def recognises(self, template: str) -> bool:
+        return "<|header_start|>" in template or ("<|start_header_id|>" in template and "ipython" in template)
+
+    def read(self, cursor: Cursor, block: Block) -> Reading[None]:
+        yield from read_opener(cursor, block, self.openers)
+        yield from cursor.token(CLOSE)  # the template writes an empty pair before JSON
+        start = cursor.offset
+        name = (yield from _read_name(cursor)) if (yield from cursor.token("[")) else ""
+        if not name:
+            cursor.seek(start)
+            yield from read_json_calls(cursor, block, "", (CLOSE,))
+            return
+        if not (block.wrapped or name in block.tools) or not (yield from cursor.sees("(")):
+            cursor.starved = cursor.starved and any(tool.startswith(name) for tool in block.tools)
+            return
+        block.begin("", start)
+        while name and (yield from cursor.sees("(")):
+            start = cursor.offset
+            complete = (yield from scan_brackets(cursor)) == 0
+            if not complete or (arguments := parse_object("{" + cursor.since(start)[1:-1] + "}")) is None:
+                return
+            block.add(name, arguments)
+            name = (yield from _read_name(cursor)) if (yield from cursor.token(",")) else ""
+        yield from cursor.skip_closers("]", CLOSE)
+
+    def grammar(self, rules: Rules, tools: Mapping[str, Schema], free_names: bool) -> str:
+        def pythonic(name: str, schema: Schema) -> str:
+            def member(key: str, value: Any) -> str:
+                spelled = key if re.fullmatch(r"[\w$.+-]+", key) else to_json(key)
+                return assignment(literal(spelled), value, '"="' if spelled == key else '":"')
+
+            def other_member(taken: Sequence[str], value: Any) -> str:
+                return assignment(rules.other("/[A-Za-z_][A-Za-z0-9_]{0,127}/", taken), value, '"="')
+
+            def assignment(key: str, value: Any, sign: str) -> str:
+                return rules.rule(f"{key} WS? {sign} WS? {rules.value(value, schema, python=True)} WS?")
+
+            options = [
+                rules.members(option, member, other_member, '"," WS?') for option in schemas.objects(schema)
+            ]
+            return f'{name} "(" WS? {either(options)} ")"'
+
+        call = rules.calls(tools, free_names, pythonic)
+        calls = (
+            f'("[" WS? {call} (WS? "," WS? {call})* WS? "]" | {json_calls_grammar(rules, tools, free_names)})'
+        )
+        return f"({either(map(literal, self.openers))} WS?)? {calls} (WS? {literal(CLOSE)})?"
+
+    def no_calls(self, rules: Rules, names: Sequence[str]) -> str:
+        pythonic = either(literal(f"[{name}(") for name in names)
+        return rules.terminal(
+            rf"{super().no_calls(rules, names)} & ~(ANY {pythonic} ANY) & ~(/\s*[\[{{]/ ANY)"
+        )
+
+    def write_calls(self, calls: Sequence[ToolCall]) -> str:
+        return "; ".join(to_json({"name": call.name, "parameters": call.arguments}) for call in calls)
+
+
+def _read_name(cursor: Cursor) -> Reading[str]:
+    yield from cursor.span(SPACE)
+    return (yield from cursor.span(NAME))

@@ -1,0 +1,116 @@
+"""Values between <parameter> tags, whose type only the schema can tell."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from moot.chat import schema as schemas
+from moot.chat.conversation import Schema
+from moot.chat.grammar.rules import Rules, either, literal
+from moot.chat.parsing.literals import parse_literal
+
+_KINDS = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
+_TEXT = r"/([^\n]*|(?s:.*)\n)<\/parameter>/"
+"""A string ends at a closing tag that begins a line, or that is on the opening tag's line."""
+
+
+def property_schemas(schema: Schema) -> dict[str, list[Any]]:
+    found: dict[str, list[Any]] = {}
+    for option in schemas.objects(schema):
+        for key, value in schemas.properties(option).items():
+            found.setdefault(key, []).append(value)
+    return found
+
+
+def typed_value(text: str, key: str, schema: Schema) -> Any:
+    """The text itself, unless it spells a value of another type that the schema allows."""
+    others = [
+        other for other in map(schemas.other_properties, schemas.objects(schema)) if isinstance(other, dict)
+    ]
+    declared = property_schemas(schema).get(key) or others
+    options = schemas.alternatives({"anyOf": declared}, schema) if declared else [{"type": "string"}]
+    kinds = {option.get("type") for option in options}
+    members = [member for option in options for member in option.get("enum", ())]
+    if text in members or kinds == {"string"}:
+        return text
+    try:
+        value = parse_literal(text.strip().lower() if text.strip().lower() in ("true", "false") else text)
+    except ValueError:
+        return None if "null" in kinds and "string" not in kinds and not text.strip() else text
+    if (
+        isinstance(value, float)
+        and value.is_integer()
+        and kinds.isdisjoint(("number", "string"))
+        and "integer" in kinds
+    ):
+        return int(value)
+    kind = _KINDS.get(type(value))
+    fits = kind in kinds or (kind == "integer" and "number" in kinds) or (kind and {} in options)
+    return value if fits or (kind and ("string" not in kinds or value in members)) else text
+
+
+def parameters_grammar(rules: Rules, schema: Schema) -> str:
+    def member(key: str, value: Any) -> str:
+        return rules.rule(f"{literal(f'<parameter={key}>')} {_value(rules, value, schema)} WS?")
+
+    def other_member(taken: Sequence[str], value: Any) -> str:
+        tag = rules.other("/[A-Za-z0-9_$.-]{1,128}/", taken, "<parameter=", ">")
+        return rules.rule(f"{tag} {_value(rules, value, schema)} WS?")
+
+    return either(rules.members(option, member, other_member, "") for option in schemas.objects(schema))
+
+
+def _value(rules: Rules, schema: Any, root: Schema) -> str:
+    """A value and its closing tag."""
+    options = schemas.alternatives(schema, root)
+    strings = [option for option in options if option.get("type") == "string"]
+    if strings or {} in options:
+        others = [option.get("type") for option in options if option not in strings[:1]]
+        limited = _limited_text(rules, strings[0], nullable=bool(others)) if set(others) <= {"null"} else None
+        return limited or rules.rule(_TEXT, lazy=True)
+    members = [member for option in options for member in option.get("enum", ())]
+    raw = [literal(member) for member in members if isinstance(member, str)]
+    spelled = [option for option in options if "enum" not in option]
+    if rest := [member for member in members if not isinstance(member, str)]:
+        spelled.append({"enum": rest})
+    forms = [rf'"\n"? {rules.terminal(either(raw))} "\n"?'] if raw else []
+    if spelled:
+        space = r'"\n"?' if raw else "WS?"
+        forms.append(f"{space} {rules.value({'anyOf': spelled}, root, python=True)} {space}")
+    return f'{either(forms)} "</parameter>"'
+
+
+def _limited_text(rules: Rules, schema: Schema, *, nullable: bool) -> str | None:
+    low, high = schemas.bound(schema, "minLength") or 0, schemas.bound(schema, "maxLength")
+    limits = [f"/(?s:.){{{low},{'' if high is None else high}}}/"] if low or high is not None else []
+    for kept in ([*limits, *_pattern(schema.get("pattern"))], limits):
+        body = either([f"({' & '.join(kept)})", *(['"null"', '"None"'] if nullable else [])])
+        forms = rf'("\n" {body} "\n" | ({body} & /[^\n]*/)) "</parameter>"'
+        whole = f"({forms}) & ~({_TEXT} /(?s:.+)/)"
+        if kept and (high is None or low <= high) and rules.accepts(f"WHOLE\nWHOLE: {whole}"):
+            return rules.terminal(whole)
+    return None
+
+
+def _pattern(pattern: Any) -> list[str]:
+    """A JSON Schema pattern searches, and has ASCII classes. A terminal must match all of its text."""
+    if not isinstance(pattern, str) or (
+        (pattern.startswith("^") or pattern.endswith("$")) and _has_top_bar(pattern)
+    ):
+        return []
+    from llguidance import regex_to_lark
+
+    inner = re.sub(r"(?<!\\)\$$", "", pattern.removeprefix("^"))
+    before = "" if pattern.startswith("^") else "ANY "
+    after = "" if inner != pattern.removeprefix("^") else " ANY"
+    return [f"({before}/{regex_to_lark(inner, 'dw')}/{after})"] if inner else []
+
+
+def _has_top_bar(pattern: str) -> bool:
+    """An anchor then binds only one alternative."""
+    depth = 0
+    for token in re.findall(r"\\.|\[(?:\\.|[^\]])*\]|.", pattern, re.DOTALL):
+        depth += (token == "(") - (token == ")")
+        if token == "|" and depth == 0:
+            return True
+    return False

@@ -1,0 +1,58 @@
+"""Reads the parts of a request whose shape varies, and names the field that is wrong."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from moot.core.errors import RequestError
+
+T = TypeVar("T")
+
+_NOUNS = {str: "a string", bool: "true or false", int: "an integer", list: "an array", dict: "an object"}
+
+
+class Fields:
+    """A JSON object at `path`. A null field counts as absent."""
+
+    def __init__(self, value: Any, path: str) -> None:
+        if not isinstance(value, Mapping):
+            raise RequestError(f"{path} must be an object", param=path)
+        self.value, self.path = value, path
+
+    @classmethod
+    def each(cls, values: Any, path: str) -> list["Fields"]:
+        if not isinstance(values, list | tuple):
+            raise RequestError(f"{path} must be an array", param=path)
+        return [cls(value, f"{path}[{index}]") for index, value in enumerate(values)]
+
+    def get(self, key: str, kind: type[T]) -> T | None:
+        value = self.value.get(key)
+        if value is not None and not isinstance(value, kind):
+            raise self.error(key, f"must be {_NOUNS[kind]}")
+        return value
+
+    def require(self, key: str, kind: type[T]) -> T:
+        value = self.get(key, kind)
+        if value is None:
+            raise self.error(key, f"is missing; give {_NOUNS[kind]}")
+        return value
+
+    def text(self, key: str) -> str:
+        return self.get(key, str) or ""
+
+    def child(self, key: str) -> "Fields":
+        return Fields(self.require(key, dict), f"{self.path}.{key}")
+
+    def parts(self, key: str) -> list["Fields"]:
+        """Content, which is an array of typed parts or a string that stands for one text part."""
+        value = self.value.get(key)
+        parts = (
+            [{"type": "text", "text": value}] if isinstance(value, str) else [] if value is None else value
+        )
+        return Fields.each(parts, f"{self.path}.{key}".lstrip("."))
+
+    def error(self, key: str, problem: str) -> RequestError:
+        path = f"{self.path}.{key}".lstrip(".")
+        return RequestError(f"{path} {problem}", param=path)
+
+    def unsupported(self, remedy: str = "moot takes only text") -> RequestError:
+        return self.error("type", f"is {self.require('type', str)!r}, which is not supported; {remedy}")

@@ -1,0 +1,71 @@
+"""Chooses the grammars of one request."""
+
+import json
+from dataclasses import dataclass
+
+from moot.chat import schema as schemas
+from moot.chat.conversation import Conversation, Schema
+from moot.chat.dialects.base import Dialect
+from moot.chat.grammar.compiler import Compiler, Grammar, GrammarError
+from moot.chat.grammar.rules import Rules, literal
+from moot.chat.parsing.parser import Thinking
+from moot.core.errors import RequestError
+
+_JSON_OPTIONS = {"whitespace_pattern": r"[ \t\r\n]{1,64}", "json_allow_general_unicode_escapes": True}
+
+
+@dataclass(frozen=True)
+class Plan:
+    grammar: Grammar
+    whole_answer: bool
+    """It holds from the start of the answer to its end. Otherwise it holds while a call is written."""
+    opening: Grammar | None
+    """The same, but the model may begin to reason instead."""
+
+
+def plan_grammars(compiler: Compiler, dialect: Dialect, request: Conversation, thinking: Thinking) -> Plan:
+    """Schemas that are too much for llguidance are loosened: first to their keys, then to any object."""
+    tools = request.callable_tools
+    for loosen in (dict, _keys_only, _any_object):
+        try:
+            return _plan(compiler, dialect, request, thinking, {name: loosen(tools[name]) for name in tools})
+        except GrammarError as error:
+            failure = error
+    param = "tools" if request.answer_schema is None else "response_format"
+    raise RequestError(f"{param} cannot be enforced ({failure}); simplify it", param=param)
+
+
+def _plan(
+    compiler: Compiler, dialect: Dialect, request: Conversation, thinking: Thinking, tools: dict[str, Schema]
+) -> Plan:
+    rules, required = Rules(compiler.compiles), request.tool_choice == "required"
+    answers = []
+    if tools:
+        block = rules.rule(dialect.grammar(rules, tools, not required and request.allowed_tools is None))
+        if not required and request.answer_schema is None:
+            return Plan(compiler.compile(rules.grammar(block)), whole_answer=False, opening=None)
+        answers.append(dialect.only_calls(block))
+    if request.answer_schema is not None and not required:
+        body = rules.rule("%json " + json.dumps(request.answer_schema | {"x-guidance": _JSON_OPTIONS}))
+        answers.append(dialect.only_answer(body))
+    if not answers:
+        answers.append(dialect.no_calls(rules, [tool.name for tool in request.tools]))
+    start = " | ".join(answers)
+    opening = rules.grammar(f"{start} | WS? {literal(dialect.thought_opener)}")
+    return Plan(
+        compiler.compile(rules.grammar(start)),
+        whole_answer=True,
+        opening=compiler.compile(opening) if thinking == "model" else None,
+    )
+
+
+def _any_object(schema: Schema) -> Schema:
+    return {}
+
+
+def _keys_only(schema: Schema) -> Schema:
+    option = schemas.objects(schema)[0]
+    return {
+        "properties": dict.fromkeys(schemas.properties(option), True),
+        "required": schemas.required(option),
+    }

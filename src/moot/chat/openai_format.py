@@ -1,0 +1,136 @@
+"""Messages and tools in the shape of OpenAI's Chat Completions, which `moot.LLM` takes too."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from moot.chat.conversation import Conversation, Message, Schema, Tool, ToolCall
+from moot.chat.fields import Fields
+from moot.chat.parsing.literals import parse_object
+from moot.core.errors import RequestError
+
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+
+
+def read_conversation(
+    messages: Any,
+    *,
+    tools: Any = None,
+    tool_choice: Any = None,
+    parallel_tool_calls: bool = True,
+    response_format: Any = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    add_generation_prompt: bool = True,
+    continue_final_message: bool = False,
+) -> Conversation:
+    return Conversation(
+        messages=[_message(message) for message in Fields.each(messages, "messages")],
+        tools=[read_tool(_function(tool)) for tool in Fields.each(tools or [], "tools")],
+        answer_schema=None
+        if response_format is None
+        else read_format(Fields(response_format, "response_format")),
+        template_kwargs=chat_template_kwargs or {},
+        ending="continue" if continue_final_message else "reply" if add_generation_prompt else "closed",
+        **read_tool_choice(tool_choice, parallel=parallel_tool_calls),
+    )
+
+
+def read_text(fields: Fields, key: str) -> str:
+    return "\n".join(map(_part_text, fields.parts(key)))
+
+
+def read_tool(function: Fields) -> Tool:
+    return Tool(
+        function.require("name", str), function.get("description", str), function.get("parameters", dict)
+    )
+
+
+def read_arguments(call: Fields) -> dict[str, Any]:
+    """A past call's arguments. Broken ones stay visible to the model, and do not fail the request."""
+    arguments = call.value.get("arguments") or {}
+    parsed = parse_object(arguments) if isinstance(arguments, str) else arguments
+    return parsed if isinstance(parsed, dict) else {"arguments": arguments}
+
+
+def read_tool_choice(choice: Any, *, parallel: bool) -> dict[str, Any]:
+    """Fields of a `Conversation`. Takes the Responses API's flatter shapes too."""
+    if choice in (None, "auto", "required", "none"):
+        return {"tool_choice": choice or "auto", "parallel_calls": parallel}
+    if isinstance(choice, str):
+        raise RequestError(
+            f"tool_choice is {choice!r}; use auto, required, none or name a tool", param="tool_choice"
+        )
+    fields = Fields(choice, "tool_choice")
+    if fields.text("type") != "allowed_tools":
+        return {"tool_choice": "required", "allowed_tools": [_chosen_name(fields)], "parallel_calls": False}
+    allowed = _inner(fields, "allowed_tools")
+    names = [
+        _chosen_name(tool) for tool in Fields.each(allowed.require("tools", list), f"{allowed.path}.tools")
+    ]
+    return read_tool_choice(allowed.get("mode", str), parallel=parallel) | {"allowed_tools": names}
+
+
+def read_format(fields: Fields) -> Schema | None:
+    match fields.require("type", str):
+        case "text":
+            return None
+        case "json_object":
+            return {"type": "object"}
+        case "json_schema":
+            return _inner(fields, "json_schema").require("schema", dict)
+    raise fields.unsupported("use text, json_object or json_schema")
+
+
+def thinking_kwargs(*, enabled: bool | None = None, effort: str | None = None) -> dict[str, Any]:
+    """The variables by which templates switch reasoning."""
+    enabled = False if effort == "none" else enabled
+    switches = {} if enabled is None else {"enable_thinking": enabled, "thinking": enabled}
+    levels = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+    return switches | ({"reasoning_effort": levels.get(effort, effort)} if effort else {})
+
+
+def _part_text(part: Fields) -> str:
+    if part.text("type") not in _TEXT_PARTS:
+        raise part.unsupported()
+    return part.require(_TEXT_PARTS[part.text("type")], str)
+
+
+def _message(fields: Fields) -> Message:
+    content, name = read_text(fields, "content"), fields.text("name")
+    for key, remedy in (("function_call", "use tool_calls"), ("audio", "moot takes only text")):
+        if fields.value.get(key):
+            raise fields.error(key, f"is not supported; {remedy}")
+    match role := fields.require("role", str):
+        case "system" | "developer":
+            return Message("system", content)
+        case "user":
+            return Message("user", content, name=name)
+        case "tool":
+            return Message("tool", content, call_id=fields.text("tool_call_id"), name=name)
+        case "assistant":
+            reasoning = fields.text("reasoning_content") or fields.text("reasoning")
+            calls = Fields.each(fields.value.get("tool_calls") or [], f"{fields.path}.tool_calls")
+            return Message(
+                "assistant", content or fields.text("refusal"), reasoning, [*map(_call, calls)], name=name
+            )
+    raise fields.error("role", f"is {role!r}; use system, developer, user, assistant or tool")
+
+
+def _call(fields: Fields) -> ToolCall:
+    function = _function(fields)
+    return ToolCall(function.require("name", str), read_arguments(function), fields.text("id"))
+
+
+def _function(fields: Fields) -> Fields:
+    if fields.text("type") not in ("", "function"):
+        raise fields.unsupported("use a function")
+    return fields.child("function")
+
+
+def _chosen_name(fields: Fields) -> str:
+    if fields.text("type") not in ("function", "custom"):
+        raise fields.unsupported("name a function")
+    return _inner(fields, fields.text("type")).require("name", str)
+
+
+def _inner(fields: Fields, key: str) -> Fields:
+    return fields.child(key) if key in fields.value else fields

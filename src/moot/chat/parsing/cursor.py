@@ -1,0 +1,128 @@
+"""A position in text that is still arriving.
+
+Readers are generators that yield when they need more text, so they read like ordinary recursive
+descent. Every primitive here waits until its answer is certain, which is why no reader can tell how the
+text was cut into chunks.
+"""
+
+import io
+import re
+from collections.abc import Generator
+from typing import TypeVar
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+
+SPACE = re.compile(r"\s*")
+BLANKS = re.compile(r"[ \t]*")
+
+
+class Cursor:
+    def __init__(self) -> None:
+        self._all = io.StringIO(newline="")
+        self._window = ""  # the text from `_base` on
+        self._base = self._at = 0
+        self.ended = False
+        self.cut = False
+        """The text ended at a limit, not by the model's choice."""
+        self.starved = False
+        """A reader wanted more text than there was."""
+
+    def feed(self, chunk: str) -> None:
+        self._all.seek(self._base + len(self._window))
+        self._all.write(chunk)
+        self._window = self._window[self._at :] + chunk
+        self._base, self._at = self._base + self._at, 0
+
+    def end(self, *, cut: bool) -> None:
+        self.ended, self.cut = True, cut
+
+    @property
+    def offset(self) -> int:
+        return self._base + self._at
+
+    def seek(self, offset: int) -> None:
+        if offset < self._base:
+            self._window, self._base = self.text(offset), offset
+        self._at = offset - self._base
+
+    def text(self, start: int, end: int | None = None) -> str:
+        """Any part of the text so far."""
+        start = max(start, 0)
+        self._all.seek(start)
+        return self._all.read(None if end is None else end - start)
+
+    def since(self, start: int) -> str:
+        return self.text(start, self.offset)
+
+    def take(self, pattern: re.Pattern[str] | None = None) -> str:
+        """Consume what has arrived of a run of characters, or of anything, without waiting."""
+        match = pattern.match(self._window, self._at) if pattern else None
+        start, self._at = self._at, match.end() if match else len(self._window)
+        return self._window[start : self._at]
+
+    def peek(self) -> Reading[str]:
+        """The next character; empty at the end."""
+        while self._at == len(self._window):
+            if self.ended:
+                self.starved = True
+                return ""
+            yield
+        return self._window[self._at]
+
+    def next(self) -> Reading[str]:
+        char = yield from self.peek()
+        self._at += len(char)
+        return char
+
+    def span(self, pattern: re.Pattern[str]) -> Reading[str]:
+        """Consume a whole run of characters. `pattern` is a character class and a star."""
+        parts = [self.take(pattern)]
+        while self._at == len(self._window) and (yield from self.peek()):
+            parts.append(self.take(pattern))
+        return "".join(parts)
+
+    def sees(self, *literals: str) -> Reading[str]:
+        """Which of these comes next, if any. None may be the start of another."""
+        while True:
+            possible = False
+            for literal in literals:
+                ahead = self._window[self._at : self._at + len(literal)]
+                if ahead == literal:
+                    return literal
+                possible = possible or literal.startswith(ahead)
+            if not possible or self.ended:
+                self.starved = self.starved or possible
+                return ""
+            yield
+
+    def accept(self, *literals: str) -> Reading[str]:
+        literal = yield from self.sees(*literals)
+        self._at += len(literal)
+        return literal
+
+    def token(self, *literals: str) -> Reading[str]:
+        """Accept one of these after any white space, or else consume nothing."""
+        start = self.offset
+        yield from self.span(SPACE)
+        literal = yield from self.accept(*literals)
+        if not literal:
+            self.seek(start)
+        return literal
+
+    def ends_within(self, *literals: str) -> Reading[bool]:
+        """Consume the rest, if it is only white space and perhaps an unfinished one of these."""
+        start, self.starved = self.offset, False
+        yield from self.span(SPACE)
+        yield from self.sees(*literals) if literals else self.peek()
+        if self.starved:
+            self.take()
+        else:
+            self.seek(start)
+        return self.starved
+
+    def skip_closers(self, *closers: str) -> Reading[None]:
+        """Consume closing markup, however often it comes and wherever it breaks off."""
+        while (yield from self.token(*closers)):
+            pass
+        yield from self.ends_within(*closers)

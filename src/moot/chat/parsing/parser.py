@@ -1,0 +1,182 @@
+"""Splits a reply into reasoning, text and calls."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Literal
+
+from moot.chat.conversation import Schema, ToolCall
+from moot.chat.events import Event, Reasoning, Text
+from moot.chat.parsing.cursor import Cursor, Reading
+from moot.chat.parsing.scanner import Anchor, Scanner, Syntax
+
+Thinking = Literal["off", "open", "model"]
+"""There is no reasoning; the prompt ends inside it; or the model may begin with it."""
+
+THINK, END_THINK = "<think>", "</think>"
+NO_TAG = re.compile("[^<]*")
+_NEWLINES = re.compile(r"[\r\n]*")
+
+
+class Parser(ABC):
+    """Also tells how far the reply has got, for grammars and guards to follow."""
+
+    def __init__(self, tools: Mapping[str, Schema], thinking: Thinking) -> None:
+        self.phase: Literal["opening", "reasoning", "answer"]
+        self.phase = "answer" if thinking == "off" else "reasoning" if thinking == "open" else "opening"
+        self.answer_start = Anchor("", 0)
+        self._tools = tools
+        self._cursor = Cursor()
+        self._scanner: Scanner | None = None
+        self._events: list[Event] = []
+        self._space: list[str] = []  # white space, which is dropped if it borders on a call
+        self._has_text = self._after_call = False
+        self._reading = self._read()
+
+    def feed(self, chunk: str) -> list[Event]:
+        self._cursor.feed(chunk)
+        return self._resume()
+
+    def finish(self, *, cut: bool) -> list[Event]:
+        """`cut` says that a limit ended the reply, and not the model."""
+        self._cursor.end(cut=cut)
+        events = self._resume()
+        if self._space and not self._after_call:
+            events.append(Text("".join(self._space)))
+        return events
+
+    @property
+    def anchor(self) -> Anchor | None:
+        """Where the answer's latest call began."""
+        return self._scanner.anchor if self._scanner and self.phase == "answer" else None
+
+    @property
+    def in_call(self) -> bool:
+        """Also true in a call that is drafted while reasoning."""
+        return self._scanner is not None and self._scanner.in_call
+
+    @property
+    def num_calls(self) -> int:
+        """Grows with each call that is read, released or not."""
+        return self._scanner.num_calls if self._scanner else 0
+
+    def text_from(self, anchor: Anchor) -> str:
+        return anchor.prefix + self._cursor.text(anchor.offset)
+
+    @abstractmethod
+    def _read(self) -> Reading[None]: ...
+
+    def _resume(self) -> list[Event]:
+        next(self._reading, None)
+        events, self._events = self._events, []
+        return events
+
+    def _emit_text(self, text: str) -> None:
+        body = text.rstrip() if self._tools else text
+        if body:
+            whole = "".join(self._space) + body
+            self._events.append(Text(whole.lstrip() if self._after_call and not self._has_text else whole))
+            self._space.clear()
+            self._has_text, self._after_call = True, False
+        if space := text[len(body) :]:
+            self._space.append(space)
+
+    def _emit_call(self, call: ToolCall) -> None:
+        self._events.append(call)
+        self._space.clear()
+        self._after_call = True
+
+
+class PlainParser(Parser):
+    """Takes everything as text."""
+
+    def __init__(self) -> None:
+        super().__init__({}, "off")
+
+    def _read(self) -> Reading[None]:
+        while (yield from self._cursor.peek()):
+            self._emit_text(self._cursor.take())
+
+
+class TaggedParser(Parser):
+    """Reads an optional <think> block, then prose with calls in a dialect's syntax."""
+
+    def __init__(self, syntax: Syntax, tools: Mapping[str, Schema], thinking: Thinking) -> None:
+        super().__init__(tools, thinking)
+        self._syntax = syntax
+
+    def _read(self) -> Reading[None]:
+        cursor = self._cursor
+        if self.phase != "answer" and ((yield from cursor.token(THINK)) or self.phase == "reasoning"):
+            self.phase = "reasoning"
+            yield from self._read_thought()
+        self.phase = "answer"
+        self._scanner = Scanner(cursor, self._syntax, self._tools, self._emit_text, self._emit_call)
+        yield from self._scanner.run()
+
+    def _read_thought(self) -> Reading[None]:
+        cursor, thought = self._cursor, _Thought(self._syntax, self._tools)
+        self._scanner = thought.scanner
+        yield from cursor.span(_NEWLINES)
+        closed = False
+        while not closed and (yield from cursor.peek()):
+            start = cursor.offset
+            if not cursor.take(NO_TAG):
+                closed = (yield from cursor.accept(END_THINK)) != "" and not (
+                    yield from self._is_quoted(start)
+                )
+                cursor.seek(cursor.offset if closed else start + 1)
+            if not closed:
+                self._events += thought.feed(cursor.since(start))
+        self._events += thought.end(cut=cursor.cut and not closed)
+        self.phase, self.answer_start, self._scanner = "answer", Anchor("", cursor.offset), None
+        # Calls that end the thought were meant, unless something else follows them.
+        if thought.calls and (yield from cursor.ends_within()) and not (closed and cursor.cut):
+            self._events += thought.calls
+        elif closed or thought.calls:
+            self._events += thought.rest()
+        yield from cursor.span(_NEWLINES)
+
+    def _is_quoted(self, start: int) -> Reading[bool]:
+        """Whether the </think> just read is inline code, or the middle of a line in a call's value."""
+        before = self._cursor.text(start - 1, start)
+        if before == "`" or (self.in_call and before != "\n"):
+            after = yield from self._cursor.peek()
+            return after == "`" if before == "`" else after not in ("", "\n")
+        return False
+
+
+class _Thought:
+    """Passes reasoning on, but for the white space and the calls in which it ends so far."""
+
+    def __init__(self, syntax: Syntax, tools: Mapping[str, Schema]) -> None:
+        self._cursor = Cursor()
+        self.scanner = Scanner(self._cursor, syntax, tools, self._on_text, self._on_call)
+        self.calls: list[ToolCall] = []
+        self._reading = self.scanner.run()
+        self._settled = self._sent = 0
+
+    def feed(self, text: str) -> list[Reasoning]:
+        self._cursor.feed(text)
+        return self._resume()
+
+    def end(self, *, cut: bool) -> list[Reasoning]:
+        self._cursor.end(cut=cut)
+        return self._resume()
+
+    def rest(self) -> list[Reasoning]:
+        text = self._cursor.text(self._sent).rstrip()
+        return [Reasoning(text)] if text else []
+
+    def _resume(self) -> list[Reasoning]:
+        next(self._reading, None)
+        text, self._sent = self._cursor.text(self._sent, self._settled), self._settled
+        return [Reasoning(text)] if text else []
+
+    def _on_text(self, text: str) -> None:
+        if body := text.rstrip():
+            self._settled = self._cursor.offset - len(text) + len(body)
+            self.calls.clear()
+
+    def _on_call(self, call: ToolCall) -> None:
+        self.calls.append(call)

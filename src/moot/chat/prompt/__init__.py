@@ -1,0 +1,1 @@
+"""Turns a conversation into a prompt's tokens, losing nothing on the way."""

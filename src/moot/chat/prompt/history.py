@@ -1,0 +1,66 @@
+"""Puts a conversation's messages in the regular form that every template is given."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby, takewhile
+
+from moot.chat.conversation import Message
+from moot.chat.parsing.parser import END_THINK, THINK
+
+
+def joined(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def split_system(messages: Sequence[Message]) -> tuple[str | None, Sequence[Message]]:
+    """The leading system messages as one text, and the rest."""
+    leading = [message.content for message in takewhile(lambda message: message.role == "system", messages)]
+    return joined(*leading) if leading else None, messages[len(leading) :]
+
+
+def with_reasoning_apart(message: Message) -> Message:
+    """Some clients send a reply back with its think block in the text."""
+    if message.role != "assistant" or not message.content.lstrip().startswith(THINK):
+        return message
+    thought, closed, answer = message.content.lstrip().removeprefix(THINK).partition(END_THINK)
+    if not closed:
+        return message
+    return replace(message, content=answer.lstrip("\n"), reasoning=message.reasoning or thought.strip("\n"))
+
+
+def with_results_in_order(messages: Sequence[Message]) -> list[Message]:
+    """Few templates write ids, so a result is known by its place. Each gets its call's name too."""
+    ordered: list[Message] = []
+    calls: dict[str, tuple[int, str]] = {}
+    for is_result, group in groupby(messages, lambda message: message.role == "tool"):
+        run = list(group)
+        if is_result and all(result.call_id in calls for result in run):
+            run.sort(key=lambda result: calls[result.call_id][0])
+            run = [replace(result, name=calls[result.call_id][1]) for result in run]
+        for message in run:
+            calls |= {call.id: (place, call.name) for place, call in enumerate(message.calls)}
+        ordered += run
+    return ordered
+
+
+def with_notes_in_place(messages: Sequence[Message], *, join_results: bool) -> list[Message]:
+    """A later system message becomes user text where it stands. Moving it would spoil the prefix cache."""
+    placed: list[Message] = []
+    for message in messages:
+        if message.role != "system":
+            placed.append(message)
+        elif join_results and placed and placed[-1].role == "tool":
+            placed[-1] = replace(placed[-1], content=joined(placed[-1].content, message.content))
+        else:
+            placed.append(replace(message, role="user"))
+    return placed
+
+
+def alternating(messages: Sequence[Message]) -> list[Message]:
+    """Join neighbouring texts of one role."""
+    merged: list[Message] = []
+    for message in messages:
+        if merged and merged[-1].role == message.role != "tool" and not merged[-1].calls:
+            message = replace(message, content=joined(merged.pop().content, message.content))
+        merged.append(message)
+    return merged

@@ -1,0 +1,138 @@
+"""Renders a conversation through a template, and writes by itself whatever that template would lose."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from moot.chat.conversation import Message, Tool, ToolCall
+from moot.chat.dialects.base import Dialect, to_json
+from moot.chat.dialects.gpt_oss import ASSISTANT, GptOss
+from moot.chat.prompt import history
+from moot.chat.prompt.template import Template
+from moot.core.errors import RequestError
+
+_PROBE = re.compile(r"probe\d+")
+
+
+class Renderer:
+    """Learns what its template can do by trying it."""
+
+    def __init__(self, template: Template, dialect: Dialect) -> None:
+        self._template, self._dialect = template, dialect
+        user, answer = Message("user", "probe1"), Message("assistant", "probe2")
+        calls = [ToolCall(f"probe{n}", {"key": f"probe{n + 1}"}, f"call0000{n // 10}") for n in (10, 20, 30)]
+        results = [Message("tool", f"probe{n}", call_id=call.id) for n, call in enumerate(calls, 40)]
+        rounds = [user, Message("assistant", "probe3", calls=calls[:2]), *results[:2]]
+        rounds += [
+            Message("assistant", "probe4", calls=calls[2:]),
+            results[2],
+            answer,
+            Message("user", "probe5"),
+        ]
+
+        self._encodes_arguments = False
+        self._takes_system = self._keeps([Message("system", "probe0"), user])
+        self._takes_tools = self._keeps(
+            [user], [Tool("probe6", "probe7", {"type": "object", "properties": {}})]
+        )
+        self._takes_repeats = self._keeps([user, Message("user", "probe5")])
+        self._takes_calls = self._keeps(rounds)
+        if not self._takes_calls:
+            self._encodes_arguments = True
+            self._takes_calls = self._keeps(rounds)
+        knows_tools = self._takes_tools or "tool_calls" in template.source
+        self._takes_results = knows_tools and self._keeps([user, answer, results[0]])
+        self._takes_results |= self._takes_calls
+
+        # Qwen's templates drop all reasoning that precedes a user's turn, which rewrites the prompt.
+        thought = [user, Message("assistant", reasoning="probe8", calls=calls[:1]), results[0]]
+        self._rewrites_history = self._keeps(thought) and not self._keeps(
+            [*thought, Message("user", "probe5")]
+        )
+
+    def render(
+        self, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any], *, reply: bool
+    ) -> str:
+        """With `reply`, the text ends by opening the assistant's turn."""
+        system, turns = history.split_system(messages)
+        turns = history.with_notes_in_place(turns, join_results=self._rewrites_history)
+        turns = history.with_results_in_order(turns)
+        if isinstance(self._dialect, GptOss):
+            head = self._run(
+                [Message("system", system or "")], [*map(_for_harmony, tools)], variables, reply=False
+            )
+            return head + self._dialect.write_turns(turns) + ASSISTANT * reply
+        if tools and not self._takes_tools:
+            system, tools = history.joined(system or "", self._dialect.describe_tools(tools)), ()
+        turns = [self._expressible(message) for message in turns]
+        if system is not None:
+            turns.insert(0, Message("system" if self._takes_system else "user", system))
+        return self._run(
+            turns if self._takes_repeats else history.alternating(turns), tools, variables, reply=reply
+        )
+
+    def _expressible(self, message: Message) -> Message:
+        if message.calls and not self._takes_calls:
+            return replace(
+                message, content=message.content + self._dialect.write_calls(message.calls), calls=()
+            )
+        if message.role == "tool" and not self._takes_results:
+            return Message("user", f"<tool_response>\n{message.content}\n</tool_response>")
+        return message
+
+    def _run(
+        self, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any], *, reply: bool
+    ) -> str:
+        return self._template.render(
+            **variables,
+            messages=[self._entry(message) for message in messages],
+            tools=[tool.definition() for tool in tools] or None,
+            add_generation_prompt=reply,
+        )
+
+    def _entry(self, message: Message) -> dict[str, Any]:
+        encode = to_json if self._encodes_arguments else dict
+        optional = {
+            "reasoning_content": message.reasoning,
+            "tool_call_id": message.call_id,
+            "name": message.name,
+            "tool_calls": [
+                {
+                    "id": call.id,
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": encode(call.arguments)},
+                }
+                for call in message.calls
+            ],
+        }
+        return {"role": message.role, "content": message.content} | {
+            key: value for key, value in optional.items() if value
+        }
+
+    def _keeps(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> bool:
+        try:
+            text = self._run(messages, tools, {}, reply=True)
+        except RequestError:
+            return False
+        return set(_PROBE.findall(repr((messages, tools)))) <= set(_PROBE.findall(text))
+
+
+def _for_harmony(tool: Tool) -> Tool:
+    """The gpt-oss template fails without a description, and on some defaults that are not strings."""
+    parameters = tool.parameters
+    if parameters and isinstance(named := parameters.get("properties"), dict):
+        parameters = parameters | {
+            "properties": {key: _with_text_default(value) for key, value in named.items()}
+        }
+    return Tool(tool.name, tool.description or "", parameters)
+
+
+def _with_text_default(schema: Any) -> Any:
+    if (
+        isinstance(schema, dict)
+        and schema.keys() & {"enum", "oneOf"}
+        and not isinstance(schema.get("default", ""), str)
+    ):
+        return schema | {"default": to_json(schema["default"])}
+    return schema

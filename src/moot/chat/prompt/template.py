@@ -1,0 +1,81 @@
+"""Jinja chat templates, run in a sandbox with the settings that they are written for."""
+
+import json
+import re
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from moot.chat.tokenizer import MARK, Tokenizer, read_json
+from moot.core.errors import ConfigError, RequestError
+
+
+class Template:
+    def __init__(self, source: str, variables: dict[str, Any]) -> None:
+        self.source, self._variables = source, variables
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals |= {
+            "raise_exception": _refuse,
+            "strftime_now": lambda form: datetime.now().strftime(form),
+        }
+        # A generation block only marks the assistant's text for training.
+        plain = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2", source)
+        try:
+            self._template = environment.from_string(plain)
+        except jinja2.TemplateSyntaxError as error:
+            raise ConfigError(
+                f"the chat template is wrong at line {error.lineno} ({error.message}); "
+                "give a sound one with --chat-template"
+            ) from error
+
+    def render(self, **variables: Any) -> str:
+        try:
+            return self._template.render({"tools": None, "documents": None} | self._variables | variables)
+        except Exception as error:  # a template is a program, and can fail in any way
+            reason = str(error).replace(MARK, "")
+            raise RequestError(
+                f"the chat template refuses these messages: {reason}", param="messages"
+            ) from error
+
+
+def template_sources(folder: Path, tokenizer: Tokenizer, override: str | None) -> dict[str, str]:
+    """A model has a "default" template, and perhaps another for "tool_use"."""
+    if override is not None:
+        return {"default": override if "{{" in override or "{%" in override else _read(Path(override))}
+    files = {
+        "default": folder / "chat_template.jinja",
+        "tool_use": folder / "additional_chat_templates/tool_use.jinja",
+    }
+    if files["default"].is_file():
+        return {name: _read(path) for name, path in files.items() if path.is_file()}
+    stored = tokenizer.config.get("chat_template") or read_json(folder / "chat_template.json").get(
+        "chat_template"
+    )
+    if isinstance(stored, str):
+        return {"default": stored}
+    return {entry["name"]: entry["template"] for entry in stored or () if entry["name"] in files}
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(
+            f"the chat template cannot be read ({error}); name a Jinja file in UTF-8"
+        ) from error
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys."""
+    text = json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return text.replace(json.dumps(MARK)[1:-1], MARK) if ensure_ascii else text
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

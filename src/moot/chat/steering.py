@@ -1,0 +1,87 @@
+"""Decides which tokens may come next, from what the parser has seen."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from moot.chat.parsing.parser import Parser
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+    from moot.chat.grammar.plan import Plan
+
+log = logging.getLogger("moot")
+
+
+def bitmask(tokens: Iterable[int], vocab_size: int, *, invert: bool = False) -> bytes:
+    bits = sum(1 << token for token in set(tokens) if 0 <= token < vocab_size)
+    return (bits ^ ((1 << vocab_size) - 1) * invert).to_bytes((vocab_size + 7) // 8, "little")
+
+
+class Steering:
+    """The parser is the authority on where the reply is. A grammar starts afresh wherever it says."""
+
+    def __init__(
+        self,
+        parser: Parser,
+        plan: "Plan | None",
+        thought_closers: Sequence[Sequence[int]],
+        stops: frozenset[int],
+        vocab_size: int,
+    ) -> None:
+        self._parser, self._plan, self._closers = parser, plan, thought_closers
+        self._stops, self._vocab_size = stops, vocab_size
+        self._no_stop = bitmask(stops, vocab_size, invert=True)
+        self._forced: Sequence[Sequence[int]] = ()
+        self._matcher: LLMatcher | None = None
+        self._place: object = None
+        self._follow(b"")
+
+    def close_thought(self) -> None:
+        self._forced = self._forced or self._closers
+
+    def mask(self, *, may_stop: bool) -> bytes | None:
+        if self._matcher:
+            mask = self._matcher.compute_bitmask()
+            if not self._matcher.is_error():
+                return mask
+            self._give_up(self._matcher)
+        if self._forced:
+            return bitmask((tokens[0] for tokens in self._forced), self._vocab_size)
+        answer_is_due = self._plan and self._plan.whole_answer and self._parser.phase == "reasoning"
+        return self._no_stop if answer_is_due or not may_stop else None
+
+    def advance(self, token: int, partial_char: bytes) -> None:
+        """Hear a token, after the parser has. `partial_char` is the bytes that it has not been given yet."""
+        self._forced = [tokens[1:] for tokens in self._forced if tokens[0] == token and len(tokens) > 1]
+        if self._matcher and (token in self._stops or not self._matcher.consume_token(token)):
+            self._matcher = None
+        self._follow(partial_char)
+
+    def _follow(self, partial_char: bytes) -> None:
+        parser, plan = self._parser, self._plan
+        if plan is None:
+            return
+        if (place := (parser.phase, parser.anchor)) != self._place:
+            self._place = place
+            if parser.phase == "opening":
+                self._matcher = plan.opening.start() if plan.opening else None
+            elif parser.phase == "reasoning":
+                self._matcher = None
+            elif anchor := parser.anchor or (plan.whole_answer and parser.answer_start):
+                restarted = plan.grammar.start(parser.text_from(anchor), partial_char)
+                self._matcher = restarted or (
+                    self._matcher or plan.grammar.start() if plan.whole_answer else None
+                )
+            else:
+                self._matcher = None
+        if self._matcher and not plan.whole_answer and self._matcher.is_stopped():
+            self._matcher = None
+
+    def _give_up(self, matcher: "LLMatcher") -> None:
+        """A grammar can outgrow llguidance's limits midway. Under `auto` the parser is left to recover."""
+        reason, self._matcher = matcher.get_error().partition("\n")[0], None
+        if self._plan and self._plan.whole_answer:
+            raise RuntimeError(reason)
+        log.warning("A call goes on without its grammar: %s", reason)

@@ -1,0 +1,183 @@
+"""Text to token ids and back."""
+
+import json
+import re
+import threading
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from moot.core.errors import CheckpointError, RequestError
+
+MARK = "\ua66e"
+"""Follows each character of a user's text that could begin a control token, and so breaks that token.
+
+It is printable, so it survives a template's `tojson` and `string`. A user's own is written twice.
+"""
+
+CACHED_CHARS = 16_000_000
+
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF_CHAR = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(256 + n): byte for n, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
+}
+"""The alphabet of byte-level vocabularies."""
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in an optional file."""
+    try:
+        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+    except (ValueError, TypeError) as error:
+        raise CheckpointError(f"{path} is not a JSON object ({error}); download it again") from error
+
+
+def well_formed(text: str) -> str:
+    """Replace halves of surrogate pairs, which JavaScript clients send when they truncate a string."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+class Tokenizer:
+    """A folder's tokenizer.json. Without that file every token is empty, and text is refused."""
+
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        self.present = path.is_file()
+        self.config = read_json(folder / "special_tokens_map.json") | {
+            key: value for key, value in read_json(folder / "tokenizer_config.json").items() if value
+        }
+        try:
+            self._full = (
+                tokenizers.Tokenizer.from_file(str(path))
+                if self.present
+                else tokenizers.Tokenizer(tokenizers.models.BPE())
+            )
+        except Exception as error:  # the library raises nothing narrower
+            raise CheckpointError(f"{path} cannot be read ({error}); download it again") from error
+        self._full.no_truncation()
+        self._full.no_padding()
+        self._plain = tokenizers.Tokenizer(self._full.model)  # knows no added token
+        self._plain.normalizer, self._plain.pre_tokenizer = self._full.normalizer, self._full.pre_tokenizer
+        self._byte_level = "ByteLevel" in repr(self._full.decoder)
+
+        added = self._full.get_added_tokens_decoder()
+        self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
+        self._bytes: dict[int, bytes] = {token: entry.content.encode() for token, entry in added.items()}
+        # Markup such as <think> and DeepSeek's role tokens is added, but not flagged as special.
+        self._controls = {
+            token: entry
+            for token, entry in added.items()
+            if entry.special or re.fullmatch(r"<.+>|\[.+\]", entry.content)
+        }
+        # A template can supply the "<" itself, before a name that begins with "|".
+        self._leaders = {entry.content[0] for entry in self._controls.values()} | {"<", "|"}
+        self._control = re.compile(
+            "|".join(
+                r"\s*" * entry.lstrip + re.escape(entry.content)
+                for entry in sorted(self._controls.values(), key=lambda entry: -len(entry.content))
+            )
+            or "(?!)"
+        )
+        self._cache: OrderedDict[str, array[int]] = OrderedDict()
+        self._cached_chars = 0
+        self._lock = threading.Lock()
+
+    @property
+    def named_tokens(self) -> dict[str, str]:
+        """`bos_token`, `eos_token` and the like."""
+        named = {key: value for key, value in self.config.items() if key.endswith("_token")}
+        spelled = {
+            key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()
+        }
+        return {key: value for key, value in spelled.items() if isinstance(value, str)}
+
+    def require(self) -> None:
+        if not self.present:
+            raise RequestError(
+                "this model has no tokenizer.json, so it cannot take text; "
+                "send token ids, or lend it another model's tokenizer with --tokenizer"
+            )
+
+    def ids_of(self, spellings: Iterable[str]) -> frozenset[int]:
+        """The ids of those spellings that are single tokens."""
+        return frozenset(token for token in map(self._full.token_to_id, spellings) if token is not None)
+
+    def spelling(self, token: int) -> str:
+        return self._full.id_to_token(token) or ""
+
+    def token_bytes(self, token: int) -> bytes:
+        """Empty for an id past the vocabulary, since models pad theirs."""
+        if (known := self._bytes.get(token)) is None:
+            spelling = self.spelling(token)
+            if self._byte_level and _BYTE_OF_CHAR.keys() >= set(spelling):
+                known = bytes(map(_BYTE_OF_CHAR.__getitem__, spelling))
+            elif re.fullmatch("<0x[0-9A-F]{2}>", spelling):
+                known = bytes.fromhex(spelling[3:5])
+            else:
+                known = spelling.replace("▁", " ").encode()
+            self._bytes[token] = known
+        return known
+
+    def token_text(self, token: int) -> str:
+        return self.token_bytes(token).decode(errors="replace")
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        return str(self._full.decode_batch([list(tokens)], skip_special_tokens=False)[0])
+
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        """Tokenize a raw prompt, in which a control token's spelling means that token."""
+        self.require()
+        return _encode(self._full, text, add_special_tokens)
+
+    def escape(self, text: str) -> str:
+        """Make `encode_rendered` take all of this as text."""
+        text = text.replace(MARK, MARK + MARK)
+        for leader in self._leaders:
+            text = text.replace(leader, leader + MARK)
+        return text
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """Tokenize a template's output. No token spans a control token, so each turn is cached."""
+        self.require()
+        starts = [0, *(match.start() for match in self._control.finditer(text)), len(text)]
+        tokens = array("i")
+        for start, end in pairwise(starts):
+            tokens += self._cached(text[start:end])
+        return tokens.tolist()
+
+    def _cached(self, piece: str) -> "array[int]":
+        with self._lock:
+            if piece in self._cache:
+                self._cache.move_to_end(piece)
+                return self._cache[piece]
+        tokens = array("i", self._encode_piece(piece))
+        with self._lock:
+            self._cached_chars += len(piece) * (piece not in self._cache)
+            self._cache[piece] = tokens
+            while self._cached_chars > CACHED_CHARS:
+                self._cached_chars -= len(self._cache.popitem(last=False)[0])
+        return tokens
+
+    def _encode_piece(self, piece: str) -> list[int]:
+        """A piece is at most one control token, then text."""
+        control = match[0] if (match := self._control.match(piece)) else ""
+        text = unescape(piece[len(control) :])
+        tokens = _encode(self._full, control + text)
+        if self._controls.keys().isdisjoint(tokens[bool(control) :]):
+            return tokens
+        return tokens[: bool(control)] + _encode(self._plain, text)
+
+
+def unescape(text: str) -> str:
+    return MARK.join(part.replace(MARK, "") for part in text.split(MARK + MARK))
+
+
+def _encode(tokenizer: Any, text: str, add_special_tokens: bool = False) -> list[int]:
+    """Of the library's encoders, only those for batches release the GIL."""
+    (encoding,) = tokenizer.encode_batch_fast([well_formed(text)], add_special_tokens=add_special_tokens)
+    return list(encoding.ids)

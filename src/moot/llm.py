@@ -1,0 +1,177 @@
+"""The Python interface, shaped like vLLM's offline one."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from numbers import Integral
+from operator import index as as_index
+from os import PathLike, fspath
+from typing import Any, Self
+
+from moot.chat.conversation import ToolCall
+from moot.chat.events import Reply, calls_of, ranked, reasoning_of, text_of
+from moot.chat.frontend import Frontend, Prompt
+from moot.chat.openai_format import read_conversation
+from moot.chat.prompt.format import ChatFormat
+from moot.checkpoint.hub import resolve
+from moot.core.config import ChatConfig, EngineConfig
+from moot.core.errors import RequestError
+from moot.core.request import Logprobs
+from moot.core.sampling import SamplingParams
+from moot.engine import Engine
+
+PromptInput = str | Sequence[int] | Mapping[str, Any]
+Messages = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+@dataclass(frozen=True)
+class Logprob:
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+@dataclass(frozen=True)
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    finish_reason: str
+    stop_reason: str | int | None
+    reasoning: str | None
+    tool_calls: list[ToolCall]
+    logprobs: list[dict[int, Logprob]] | None
+    cumulative_logprob: float | None
+
+
+@dataclass(frozen=True)
+class RequestOutput:
+    prompt: str | None
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    num_cached_tokens: int
+
+
+class LLM:
+    """A loaded model. The options are the fields of `EngineConfig` and `ChatConfig`."""
+
+    def __init__(self, model: str | PathLike[str], **options: Any) -> None:
+        options = {
+            name: fspath(value) if isinstance(value, PathLike) else value for name, value in options.items()
+        }
+        chat = {spec.name: options.pop(spec.name) for spec in fields(ChatConfig) if spec.name in options}
+        config = EngineConfig(fspath(model), **options)
+        # This comes first so that a wrong template or dialect is reported before the weights load.
+        folder = resolve(
+            config.tokenizer or config.model, None if config.tokenizer else config.revision, weights=False
+        )
+        chat_format = ChatFormat(folder, ChatConfig(**chat))
+        self.engine = Engine(config)
+        self.frontend = Frontend(self.engine, chat_format)
+
+    def generate(
+        self, prompts: PromptInput | Sequence[PromptInput], sampling_params: Params = None, **sampling: Any
+    ) -> list[RequestOutput]:
+        """Continue one prompt or several: texts, lists of token ids, or {"prompt_token_ids": ids}.
+
+        Keywords are fields of `SamplingParams`. They override `sampling_params` or the model's defaults.
+        """
+        one = isinstance(prompts, str | Mapping) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
+        given = [_text_or_tokens(prompt) for prompt in ([prompts] if one else prompts)]
+        results = self._run([*map(self.frontend.completion_prompt, given)], sampling_params, sampling)
+        return [
+            replace(result, prompt=prompt) if isinstance(prompt, str) else result
+            for prompt, result in zip(given, results, strict=True)
+        ]
+
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        sampling_params: Params = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        response_format: Mapping[str, Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        **sampling: Any,
+    ) -> list[RequestOutput]:
+        """Answer one conversation or several, in the shape of OpenAI's Chat Completions."""
+        several = len(messages) > 0 and isinstance(messages[0], list | tuple)
+        conversations = [
+            read_conversation(
+                conversation,
+                tools=tools,
+                tool_choice=tool_choice,
+                parallel_tool_calls=parallel_tool_calls,
+                response_format=response_format,
+                chat_template_kwargs=chat_template_kwargs,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+            )
+            for conversation in (messages if several else [messages])
+        ]
+        return self._run([*map(self.frontend.chat_prompt, conversations)], sampling_params, sampling)
+
+    def close(self) -> None:
+        """Free the model's memory."""
+        self.engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _run(
+        self, prompts: Sequence[Prompt], params: Params, overrides: dict[str, Any]
+    ) -> list[RequestOutput]:
+        params = self.frontend.sampling() if params is None else params
+        each = [params] * len(prompts) if isinstance(params, SamplingParams) else params
+        if len(each) != len(prompts):
+            raise RequestError(
+                f"there are {len(prompts)} prompts but {len(each)} sampling_params; give one, or one each"
+            )
+        jobs = [
+            (prompt, replace(sampling, **overrides)) for prompt, sampling in zip(prompts, each, strict=True)
+        ]
+        generation = self.frontend.generation(jobs)
+        deque(generation.steps(), maxlen=0)
+        replies = iter(generation.replies)
+        return [self._result([next(replies) for _ in range(sampling.n)]) for _, sampling in jobs]
+
+    def _result(self, replies: Sequence[Reply]) -> RequestOutput:
+        first = replies[0]
+        scores = (
+            None if first.prompt_logprobs is None else [None, *map(self._by_token, first.prompt_logprobs)]
+        )
+        outputs = [self._output(index, reply) for index, reply in enumerate(replies)]
+        return RequestOutput(None, list(first.prompt), outputs, scores, first.cached_tokens)
+
+    def _output(self, index: int, reply: Reply) -> CompletionOutput:
+        assert reply.finish
+        return CompletionOutput(
+            index=index,
+            text=text_of(reply.events),
+            token_ids=reply.token_ids,
+            finish_reason=reply.finish.reason,
+            stop_reason=reply.finish.cause,
+            reasoning=reasoning_of(reply.events) or None,
+            tool_calls=calls_of(reply.events),
+            logprobs=[*map(self._by_token, reply.logprobs)] or None,
+            cumulative_logprob=sum(entry.logprob for entry in reply.logprobs) if reply.logprobs else None,
+        )
+
+    def _by_token(self, entry: Logprobs) -> dict[int, Logprob]:
+        text = self.frontend.tokenizer.token_text
+        return {token: Logprob(logprob, rank, text(token)) for token, logprob, rank in ranked(entry)}
+
+
+def _text_or_tokens(prompt: Any) -> str | list[int]:
+    if isinstance(prompt, Mapping):
+        prompt = prompt["prompt_token_ids"] if "prompt_token_ids" in prompt else prompt["prompt"]
+    return prompt if isinstance(prompt, str) else [*map(as_index, prompt)]
