@@ -2,6 +2,7 @@
 
 import math
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -12,14 +13,17 @@ from moot.core.errors import CheckpointError, ConfigError, MootError
 from moot.kernels.cpu import CpuKernels, available_cores, instruction_sets, library
 from moot.kernels.cpu.cores import cgroup_quota
 from moot.kernels.records import Role
-from moot.quant import QuantTensor
+from moot.kernels.reference import ReferenceKernels
+from moot.quant import Code, Encoding, QuantTensor
 from tests.kernels.harness import (
+    EPS,
     Experts,
     Sequences,
     activations,
     attention_spec,
     make_batch,
     pack,
+    random_qkv,
     random_weight,
     same_bits,
 )
@@ -151,3 +155,36 @@ def test_threads_default_to_the_affinity():
         assert available_cores() == CpuKernels(torch.bfloat16).threads == 1
     finally:
         process.cpu_affinity(allowed)
+
+
+@each_instruction_set
+@pytest.mark.parametrize("group_size", [256, 272])
+def test_groups_wider_than_a_staged_stretch(instruction_set, group_size):
+    kernels, x = CpuKernels(torch.bfloat16, 1, instruction_set), torch.randn(50, 600)
+    encoding = Encoding(Code.E4M3, 8, group_size, torch.float32, group_rows=5)
+    weight = QuantTensor(encoding, (20, 600), random_weight("fp8", 20, 600).codes, torch.rand(4, 3) / 2000)
+    out = kernels.project(activations(kernels, x, Role.PROMPT), [kernels.pack(weight)])
+    torch.testing.assert_close(out, torch.rms_norm(x, [600], eps=EPS) @ weight.dequantize().T)
+
+
+@each_instruction_set
+@pytest.mark.parametrize("heads", [30, 100])
+def test_query_heads_that_straddle_tasks_and_splits(instruction_set, heads):
+    spec = attention_spec(heads, 1, 4)
+    qkv = [random_qkv(spec, 513)] * 8
+    results = []
+    for kernels in (CpuKernels(torch.bfloat16, 2, instruction_set), ReferenceKernels()):
+        sequences = Sequences(kernels, spec, qkv, fp8=False)
+        sequences.pages[:, :31] = sequences.pages[0, :31].clone()
+        sequences.attend(Role.PROMPT, (0, 0, 511), *((slot, 496, 15) for slot in range(1, 8)))
+        results.append(sequences.attend(Role.GENERATED, *((slot, 511, 2) for slot in range(8))))
+    torch.testing.assert_close(*results)
+
+
+def test_an_arena_is_freed_with_its_last_matrix():
+    kernels = CpuKernels(torch.bfloat16, 1)
+    matrices = [kernels.pack(random_weight("bf16", 8, 8)) for _ in range(2)]
+    assert matrices[0].arena is matrices[1].arena
+    arena = weakref.ref(matrices[0].arena)
+    matrices.clear()
+    assert arena() is None

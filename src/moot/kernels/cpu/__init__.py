@@ -94,9 +94,9 @@ class CpuKernels(Kernels):
                 top_k = routing.experts.shape[1]
             assert rows == tokens * top_k and update.matrix.shape[-2] == hidden
         self._native.moot_add_norm(
-            *(self._pool, _address(residual), tokens, hidden, _address(norm.weight), norm.eps),
-            *(out.data_ptr(), x, matrix, scale, experts, weights, top_k),
-        )
+            self._pool, _address(residual), tokens, hidden, _address(norm.weight), norm.eps, out.data_ptr(),
+            x, matrix, scale, experts, weights, top_k,
+        )  # fmt: skip
         return Activations(out, role)
 
     def project(self, x: Activations, matrices: Sequence[Matrix], scale: float = 1.0) -> Tensor:
@@ -109,7 +109,7 @@ class CpuKernels(Kernels):
         return out
 
     def attend(self, qkv: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch) -> Activations:
-        assert spec.head_dim <= MAX_HEAD_DIM
+        assert qkv.shape == (batch.slots.numel(), (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)
         heads = library.Spec(_address(spec.inv_freq), None, None, spec.num_heads)
         heads.softmax_scale, heads.rope_amplitude = spec.softmax_scale, spec.rope_amplitude
         if spec.q_norm is not None and spec.k_norm is not None:
@@ -132,9 +132,9 @@ class CpuKernels(Kernels):
         tokens, width = x.values.shape
         experts, weights = torch.empty(tokens, top_k, dtype=int32), torch.empty(tokens, top_k, dtype=float32)
         self._native.moot_route(
-            *(self._pool, _address(x.values), tokens, _header(router, width), top_k, renormalize),
-            *(experts.data_ptr(), weights.data_ptr()),
-        )
+            self._pool, _address(x.values), tokens, _header(router, width), top_k, renormalize,
+            experts.data_ptr(), weights.data_ptr(),
+        )  # fmt: skip
         return Routing(experts, weights)
 
     def gate(self, x: Activations, gate: Matrix, up: Matrix, routing: Routing | None = None) -> Activations:
@@ -145,20 +145,21 @@ class CpuKernels(Kernels):
             experts, top_k = _address(routing.experts, int32), routing.experts.shape[1]
         out = torch.empty(tokens * top_k, padded(gate.shape[-2]), dtype=float32)
         self._native.moot_gate(
-            *(self._pool, _address(x.values), tokens, _header(gate, width), _header(up)),
-            *(experts, top_k, out.data_ptr()),
-        )
+            self._pool, _address(x.values), tokens, _header(gate, width), _header(up),
+            experts, top_k, out.data_ptr(),
+        )  # fmt: skip
         return Activations(out, x.role)
 
     def sample(self, logits: Tensor, state: SamplerState, batch: Batch, masks: Tensor | None) -> Tensor:
         rows, vocab = logits.shape
         assert rows == batch.slots.numel() and state.seen.shape[1] == state.bias.shape[1] == vocab
+        assert masks is None or masks.shape == (rows, -(-vocab // 8))
         picks = torch.empty(rows, dtype=int32)
         self._native.moot_sample(
-            *(self._pool, _batch(batch), _address(logits), vocab, _address(state.settings)),
-            *(_address(state.keys, torch.int64), _address(state.bias), _address(state.seen, int32)),
-            *(None if masks is None else _address(masks, torch.uint8), picks.data_ptr()),
-        )
+            self._pool, _batch(batch), _address(logits), vocab, _address(state.settings),
+            _address(state.keys, torch.int64), _address(state.bias), _address(state.seen, int32),
+            None if masks is None else _address(masks, torch.uint8), picks.data_ptr(),
+        )  # fmt: skip
         return picks
 
     def new_cache(self, spec: AttentionSpec, num_pages: int, fp8: bool) -> KVCache:

@@ -42,11 +42,12 @@ typedef struct {
 } Attention;
 
 INLINE Part *part_at(const Attention *a, int token, int range, int head) {
-    return (Part *)(a->parts + ((size_t)(a->first_range[token] + range) * a->spec->heads + head) * (a->cache->head_dim + 2));
+    return (Part *)(a->parts + ((size_t)(a->first_range[token] + range) * a->spec->heads + head) *
+                                   (a->cache->head_dim + 2));
 }
 
-static void prepare_head(const float *x, const float *norm, float eps, const float *cos, const float *sin, int half,
-                         float scale, float *out) {
+static void prepare_head(const float *x, const float *norm, float eps, const float *cos, const float *sin,
+                         int half, float scale, float *out) {
     float normed[MAX_HEAD_DIM];
     if (norm) rms_norm(x, norm, eps, 2 * half, normed), x = normed;
     for (int i = 0; i < half; i++) {
@@ -113,12 +114,16 @@ static void merge_task(const void *job, int token) {
     }
 }
 
+static bool continues(const Batch *batch, int row) {
+    return batch->slots[row] == batch->slots[row - 1] &&
+           batch->positions[row] == batch->positions[row - 1] + 1;
+}
+
 static void divide_work(Attention *a, int group) {
     const Batch *batch = a->batch;
     for (int token = 0, next; token < batch->tokens; token = next) {
-        for (next = token + 1; next < batch->tokens && batch->slots[next] == batch->slots[token] &&
-                               batch->positions[next] == batch->positions[next - 1] + 1;)
-            next++;
+        next = token + 1;
+        while (next < batch->tokens && continues(batch, next)) next++;
         for (int first = token * group; first < next * group; first += MAX_QUERIES) {
             int count = least(MAX_QUERIES, next * group - first), last = (first + count - 1) / group;
             for (int range = 0; range <= batch->positions[last] / a->split; range++)
@@ -127,15 +132,15 @@ static void divide_work(Attention *a, int group) {
     }
 }
 
-EXPORT bool moot_attend(Pool *pool, const float *qkv, const Spec *spec, const Cache *cache, const Batch *batch,
-                        bool generated, float *out) {
+EXPORT bool moot_attend(Pool *pool, const float *qkv, const Spec *spec, const Cache *cache,
+                        const Batch *batch, bool generated, float *out) {
     Attention a = {spec, cache, batch, qkv, out, .split = generated ? SPLIT : INT_MAX};
     size_t tokens = batch->tokens, ranges = 0, group = spec->heads / cache->heads;
     for (size_t token = 0; token < tokens; token++) ranges += batch->positions[token] / a.split + 1;
     size_t sizes[] = {
         sizeof(float) * tokens * spec->heads * cache->head_dim,
         sizeof(int) * (tokens + 1),
-        sizeof(Work) * ranges * divide_up(group, MAX_QUERIES),
+        sizeof(Work) * ranges * (divide_up(group, MAX_QUERIES) + 1),  // the most runs that end in one token
         sizeof(float) * ranges * spec->heads * (cache->head_dim + 2),
     };
     void *arrays[4];

@@ -13,7 +13,9 @@ INLINE uint32_t narrow(float x, int exponent_bits, int mantissa_bits) {
     return sign | (BITS_AS(uint32_t, fabsf(x) + BITS_AS(float, magic)) - magic);
 }
 
-INLINE uint16_t to_f16(float x) { return isnan(x) ? 0x7E00 : narrow(x > 65504 ? 65504 : x < -65504 ? -65504 : x, 5, 10); }
+INLINE uint16_t to_f16(float x) {
+    return isnan(x) ? 0x7E00 : narrow(x > 65504 ? 65504 : x < -65504 ? -65504 : x, 5, 10);
+}
 
 INLINE uint16_t to_bf16(float x) {
     uint32_t bits = BITS_AS(uint32_t, x);
@@ -27,19 +29,23 @@ static float e4m3_scale(const float *x, int length) {
     return largest >> 23 == 255 ? NAN : BITS_AS(float, ((largest >> 23) - 7) << 23);
 }
 
-static void store_vector(const Cache *cache, size_t start, int token, size_t first, int stride, const float *x) {
+static void store_vector(const Cache *cache, size_t start, int token, size_t first, int stride,
+                         const float *x) {
     first += start * cache->head_dim;
     if (cache->code == E4M3) {
         float scale = cache->scales[start + token] = e4m3_scale(x, cache->head_dim), inverse = 1 / scale;
-        for (int d = 0; d < cache->head_dim; d++) cache->data[first + d * stride] = narrow(x[d] * inverse, 4, 3);
+        for (int d = 0; d < cache->head_dim; d++)
+            cache->data[first + d * stride] = narrow(x[d] * inverse, 4, 3);
     } else {
         for (int d = 0; d < cache->head_dim; d++)
             ((uint16_t *)cache->data)[first + d * stride] = cache->code == F16 ? to_f16(x[d]) : to_bf16(x[d]);
     }
 }
 
-void cache_store(const Cache *cache, const int *pages, int head, int position, const float *key, const float *value) {
+void cache_store(const Cache *cache, const int *pages, int head, int position, const float *key,
+                 const float *value) {
     int token = position % PAGE_TOKENS;
     store_vector(cache, page_start(cache, pages, head, position, KEYS), token, token, PAGE_TOKENS, key);
-    store_vector(cache, page_start(cache, pages, head, position, VALUES), token, token * cache->head_dim, 1, value);
+    store_vector(cache, page_start(cache, pages, head, position, VALUES), token, token * cache->head_dim, 1,
+                 value);
 }

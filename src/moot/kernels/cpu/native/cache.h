@@ -21,4 +21,5 @@ INLINE size_t page_start(const Cache *cache, const int *pages, int head, int pos
     return (((size_t)pages[position / PAGE_TOKENS] * cache->heads + head) * 2 + part) * PAGE_TOKENS;
 }
 
-void cache_store(const Cache *cache, const int *pages, int head, int position, const float *key, const float *value);
+void cache_store(const Cache *cache, const int *pages, int head, int position, const float *key,
+                 const float *value);

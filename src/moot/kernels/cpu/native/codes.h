@@ -5,6 +5,7 @@
 
 #include "vector.h"
 
+// clang-format off
 //                       name  bits  unit bytes
 #define FOR_EACH_CODE(X) X(F32,  32, 4) \
                          X(F16,  16, 2) \
@@ -13,14 +14,15 @@
                          X(E2M1,  4, 4) \
                          X(INT8,  8, 1)
 
-#define NAME(name, bits, unit) name,
-#define BITS(name, bits, unit) bits,
-#define UNIT(name, bits, unit) unit,
+#define CODE_NAME(name, bits, unit) name,
+#define CODE_BITS(name, bits, unit) bits,
+#define CODE_UNIT(name, bits, unit) unit,
 
-typedef enum { FOR_EACH_CODE(NAME) NO_CODE } Code;
+typedef enum { FOR_EACH_CODE(CODE_NAME) NO_CODE } Code;
 
-INLINE int code_bits(Code code) { return (const int[]){FOR_EACH_CODE(BITS) 0}[code]; }
-INLINE int unit_bytes(Code code) { return (const int[]){FOR_EACH_CODE(UNIT) 0}[code]; }
+INLINE int code_bits(Code code) { return (const int[]){FOR_EACH_CODE(CODE_BITS) 0}[code]; }
+INLINE int unit_bytes(Code code) { return (const int[]){FOR_EACH_CODE(CODE_UNIT) 0}[code]; }
+// clang-format on
 
 // What `decode` must be multiplied by. Callers fold it into a scale that they apply anyway.
 INLINE float code_factor(Code code) { return code == E4M3 ? 256 : 1; }
@@ -35,6 +37,6 @@ INLINE Floats decode(Code code, const uint8_t *units, int index) {
     case E4M3: return from_f16(bytes_to_halves(READ(Bytes, units)) << 7 & 0xBFFF);
     case E2M1: return from_e2m1(READ(Words, units) >> 4 * index);
     case INT8: return __builtin_convertvector(bytes_to_ints(READ(Bytes, units)), Floats);
-    default: return splat(1);
+    default: __builtin_unreachable();
     }
 }

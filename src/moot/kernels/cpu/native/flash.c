@@ -40,10 +40,10 @@ INLINE Floats scales_of(Code code, const Block *block, int part, int v) {
     return load(block->scales[part][v * LANES / PAGE_TOKENS] + v * LANES % PAGE_TOKENS) * code_factor(code);
 }
 
-INLINE void score_keys(Code code, int rows, const Block *block, const Block *next, int head_dim, const Query queries[],
-                       PanelRow *scores) {
+INLINE void score_keys(Code code, int rows, const Block *block, const Block *next, int head_dim,
+                       const Query queries[], PanelRow *scores) {
     Tile sum;
-    EACH_ROW(r, rows) EACH_VECTOR(v) sum[r][v] = splat(0);
+    EACH_CELL(r, v, rows) sum[r][v] = splat(0);
     ptrdiff_t d = 0;
     do {
         EACH_VECTOR(v) {
@@ -54,14 +54,15 @@ INLINE void score_keys(Code code, int rows, const Block *block, const Block *nex
             EACH_ROW(r, rows) sum[r][v] = multiply_add(splat(queries[r].vector[d]), key, sum[r][v]);
         }
     } while (++d < head_dim);
-    EACH_ROW(r, rows) EACH_VECTOR(v) store(scores[r] + v * LANES, sum[r][v] * scales_of(code, block, KEYS, v));
+    EACH_CELL(r, v, rows) store(scores[r] + v * LANES, sum[r][v] * scales_of(code, block, KEYS, v));
 }
 
 // Turn the first `visible` scores into what their values are to be multiplied by.
 INLINE void weigh(Code code, const Block *block, int head_dim, float *scores, int visible, Running *running) {
     Floats score[PANEL_VECTORS];
     EACH_VECTOR(v) score[v] = load(scores + v * LANES);
-    if (visible < PANEL) EACH_VECTOR(v) score[v] = choose(lane_numbers() < visible - v * LANES, score[v], splat(-INFINITY));
+    if (visible < PANEL)
+        EACH_VECTOR(v) score[v] = choose(lane_numbers() < visible - v * LANES, score[v], splat(-INFINITY));
     float peak = largest_lane(larger(larger(score[0], score[1]), larger(score[2], score[3])));
     if (peak > running->peak) {
         Floats decay = exponential(splat(running->peak - peak));
@@ -81,14 +82,14 @@ INLINE void weigh(Code code, const Block *block, int head_dim, float *scores, in
 INLINE int vector_start(int d, int head_dim) { return least(d, head_dim - LANES); }
 
 // Add the block's values [first, end) by their weights.
-INLINE void add_values(Code code, int rows, const Block *block, const Block *next, int head_dim, const PanelRow *weights,
-                       int first, int end, Running running[]) {
+INLINE void add_values(Code code, int rows, const Block *block, const Block *next, int head_dim,
+                       const PanelRow *weights, int first, int end, Running running[]) {
     const ptrdiff_t value_bytes = head_dim * unit_bytes(code);
     for (int p = 0; p * PANEL < head_dim; p++) {
         ptrdiff_t offsets[PANEL_VECTORS];
         EACH_VECTOR(v) offsets[v] = vector_start(p * PANEL + v * LANES, head_dim) * unit_bytes(code);
         Tile sum;
-        EACH_ROW(r, rows) EACH_VECTOR(v) sum[r][v] = load(running[r].sums[p] + v * LANES);
+        EACH_CELL(r, v, rows) sum[r][v] = load(running[r].sums[p] + v * LANES);
         size_t t = first;
         do {
             const size_t page = t / PAGE_TOKENS, stop = least(end, (page + 1) * PAGE_TOKENS);
@@ -96,14 +97,15 @@ INLINE void add_values(Code code, int rows, const Block *block, const Block *nex
             const ptrdiff_t ahead = next->data[VALUES][page] - block->data[VALUES][page];
             do {
                 EACH_VECTOR(v) {
-                    if (v * LANES * unit_bytes(code) % CACHE_LINE == 0) __builtin_prefetch(value + ahead + offsets[v]);
+                    if (v * LANES * unit_bytes(code) % CACHE_LINE == 0)
+                        __builtin_prefetch(value + ahead + offsets[v]);
                     Floats part = decode(code, value + offsets[v], 0);
                     EACH_ROW(r, rows) sum[r][v] = multiply_add(splat(weights[r][t]), part, sum[r][v]);
                 }
                 value += value_bytes;
             } while (++t < stop);
         } while (t < (size_t)end);
-        EACH_ROW(r, rows) EACH_VECTOR(v) store(running[r].sums[p] + v * LANES, sum[r][v]);
+        EACH_CELL(r, v, rows) store(running[r].sums[p] + v * LANES, sum[r][v]);
     }
 }
 
@@ -111,33 +113,38 @@ INLINE void attend_block(Code code, const Block *block, const Block *next, int h
                          const Query queries[], int count, Running running[]) {
     ALIGNED PanelRow scores[TILE_ROWS];
     WITH_CONSTANT(rows, count) score_keys(code, rows, block, next, head_dim, queries, scores);
-    for (int q = 0; q < count; q++) weigh(code, block, head_dim, scores[q], queries[q].end - position, &running[q]);
+    for (int q = 0; q < count; q++)
+        weigh(code, block, head_dim, scores[q], queries[q].end - position, &running[q]);
 
     // A weight of zero would not hide a later NaN, so each query leaves the tile where it ends.
     for (int q = 0, done = 0; q < count; q++) {
         int end = least(PANEL, queries[q].end - position);
         if (end == done) continue;
-        WITH_CONSTANT(rows, count - q) add_values(code, rows, block, next, head_dim, scores + q, done, end, running + q);
+        WITH_CONSTANT(rows, count - q)
+            add_values(code, rows, block, next, head_dim, scores + q, done, end, running + q);
         done = end;
     }
 }
 
-INLINE void attend_range(Code code, const Cache *cache, const int *pages, int head, int start, const Query queries[],
-                         int count, Running running[]) {
+INLINE void attend_range(Code code, const Cache *cache, const int *pages, int head, int start,
+                         const Query queries[], int count, Running running[]) {
     const int end = queries[count - 1].end;
     Block next = find_block(code, cache, pages, head, start, end);
     for (int position = start, first = 0; position < end; position += PANEL) {
         Block block = next;
         next = find_block(code, cache, pages, head, position + PANEL, end);
-        if (code == E4M3) for (int page = 0; page < BLOCK_PAGES; page++)
-            __builtin_prefetch(next.scales[KEYS][page]), __builtin_prefetch(next.scales[VALUES][page]);
+        for (int page = 0; code == E4M3 && page < BLOCK_PAGES; page++) {
+            __builtin_prefetch(next.scales[KEYS][page]);
+            __builtin_prefetch(next.scales[VALUES][page]);
+        }
         while (queries[first].end <= position) first++;
         for (int q = first, rows; (rows = next_tile(count - q)); q += rows)
             attend_block(code, &block, &next, cache->head_dim, position, queries + q, rows, running + q);
     }
 }
 
-void flash_attend(const Cache *cache, const int *pages, int head, int start, const Query queries[], int count) {
+void flash_attend(const Cache *cache, const int *pages, int head, int start, const Query queries[],
+                  int count) {
     const int head_dim = cache->head_dim;
     ALIGNED Running running[MAX_QUERIES];
     for (int q = 0; q < count; q++) {
@@ -154,7 +161,8 @@ void flash_attend(const Cache *cache, const int *pages, int head, int start, con
         result->peak = running[q].peak, result->total = sum_of_lanes(running[q].total);
         for (int d = 0; d < head_dim; d += LANES) {
             int overlap = d - vector_start(d, head_dim);
-            memcpy(result->sums + d, running[q].sums[d / PANEL] + d % PANEL + overlap, (LANES - overlap) * sizeof(float));
+            memcpy(result->sums + d, running[q].sums[d / PANEL] + d % PANEL + overlap,
+                   (LANES - overlap) * sizeof(float));
         }
     }
 }

@@ -12,9 +12,10 @@ typedef struct {
 
 typedef struct {
     const float *vector;  // rotated, and multiplied by the softmax scale
-    int end;              // past the last position that it sees; above `start`, and no less than the previous query's
+    int end;  // past the last position that it sees; above `start`, and no less than the previous query's
     Part *result;
 } Query;
 
 // `start` is a multiple of PANEL.
-void flash_attend(const Cache *cache, const int *pages, int head, int start, const Query queries[], int count);
+void flash_attend(const Cache *cache, const int *pages, int head, int start, const Query queries[],
+                  int count);

@@ -30,7 +30,8 @@ typedef struct {
 // With `out_floats`, the output goes to the workspace too.
 static bool plan(Pool *pool, Product *p, const int *experts, int rows, size_t out_floats) {
     int expert_count = p->matrices[0]->experts;
-    size_t sizes[] = {sizeof(int) * (expert_count + 1), sizeof(int) * rows, sizeof(Run) * rows, sizeof(float) * out_floats};
+    size_t sizes[] = {sizeof(int) * (expert_count + 1), sizeof(int) * rows, sizeof(Run) * rows,
+                      sizeof(float) * out_floats};
     void *arrays[4];
     if (!pool_workspace(pool, 4, sizes, arrays)) return false;
     int *starts = memset(arrays[0], 0, sizes[0]), *sorted = arrays[1];
@@ -53,7 +54,8 @@ static bool plan(Pool *pool, Product *p, const int *experts, int rows, size_t ou
 
 static void multiply_run(const Product *p, const Run *run, const Matrix *m, int panel, PanelRow *out) {
     const float *x[MAX_ROWS];
-    for (int r = 0; r < run->count; r++) x[r] = p->x + (size_t)(run->rows[r] / p->rows_per_input) * padded(m->columns);
+    for (int r = 0; r < run->count; r++)
+        x[r] = p->x + (size_t)(run->rows[r] / p->rows_per_input) * padded(m->columns);
     multiply(m, panel_at(m, run->expert, panel), x, run->count, out);
 }
 
@@ -84,7 +86,12 @@ EXPORT bool moot_project(Pool *pool, const float *x, int tokens, const Matrix *c
 
 // Project into the workspace: [rows, m->rows], or NULL if memory ran out.
 static float *project_aside(Pool *pool, const float *x, const Matrix *m, const int *experts, int rows) {
-    Product p = {.matrices = &m, .panels = panel_count(m), .x = x, .rows_per_input = 1, .scale = 1, .out_stride = m->rows};
+    Product p = {.matrices = &m,
+                 .panels = panel_count(m),
+                 .x = x,
+                 .rows_per_input = 1,
+                 .scale = 1,
+                 .out_stride = m->rows};
     if (!plan(pool, &p, experts, rows, (size_t)most(rows, 1) * m->rows)) return NULL;
     pool_run(pool, project_task, &p, p.run_count * p.panels);
     return p.out;
@@ -109,8 +116,12 @@ static void gate_task(const void *job, int index) {
 
 EXPORT bool moot_gate(Pool *pool, const float *x, int tokens, const Matrix *gate, const Matrix *up,
                       const int *experts, int top_k, float *out) {
-    Product p = {.matrices = (const Matrix *[]){gate, up}, .panels = panel_count(gate), .x = x,
-                 .rows_per_input = top_k, .out = out, .out_stride = padded(gate->rows)};
+    Product p = {.matrices = (const Matrix *[]){gate, up},
+                 .panels = panel_count(gate),
+                 .x = x,
+                 .rows_per_input = top_k,
+                 .out = out,
+                 .out_stride = padded(gate->rows)};
     if (!plan(pool, &p, experts, tokens * top_k, 0)) return false;
     pool_run(pool, gate_task, &p, p.run_count * p.panels);
     return true;
@@ -144,9 +155,9 @@ static void add_norm_task(const void *job, int token) {
 }
 
 // Without a `matrix` there is no update.
-EXPORT bool moot_add_norm(Pool *pool, float *residual, int tokens, int hidden, const float *norm_weight, float eps,
-                          float *out, const float *x, const Matrix *matrix, float scale, const int *experts,
-                          const float *weights, int top_k) {
+EXPORT bool moot_add_norm(Pool *pool, float *residual, int tokens, int hidden, const float *norm_weight,
+                          float eps, float *out, const float *x, const Matrix *matrix, float scale,
+                          const int *experts, const float *weights, int top_k) {
     AddNorm a = {residual, hidden, NULL, weights, top_k, scale, norm_weight, eps, out};
     if (matrix && !(a.changes = project_aside(pool, x, matrix, experts, tokens * top_k))) return false;
     pool_run(pool, add_norm_task, &a, tokens);
@@ -175,13 +186,15 @@ static void route_task(const void *job, int token) {
     float *weights = r->weights + (size_t)token * top_k, total = 0;
     for (int i = 0; i < (r->renormalize ? top_k : r->expert_count); i++)
         total += expf(logits[r->renormalize ? best[i] : i] - logits[best[0]]);
-    for (int rank = 0; rank < top_k; rank++) weights[rank] = expf(logits[best[rank]] - logits[best[0]]) / total;
+    for (int rank = 0; rank < top_k; rank++)
+        weights[rank] = expf(logits[best[rank]] - logits[best[0]]) / total;
 }
 
-EXPORT bool moot_route(Pool *pool, const float *x, int tokens, const Matrix *router, int top_k, bool renormalize,
-                       int *experts, float *weights) {
+EXPORT bool moot_route(Pool *pool, const float *x, int tokens, const Matrix *router, int top_k,
+                       bool renormalize, int *experts, float *weights) {
     const float *logits = project_aside(pool, x, router, NULL, tokens);
     if (!logits) return false;
-    pool_run(pool, route_task, &(Routing){logits, router->rows, top_k, renormalize, experts, weights}, tokens);
+    pool_run(pool, route_task, &(Routing){logits, router->rows, top_k, renormalize, experts, weights},
+             tokens);
     return true;
 }

@@ -36,7 +36,9 @@ INLINE size_t row_scale_offset(const Matrix *m) {
     return panel_offset(m, divide_up(m->columns, m->group_size), padded(m->columns));
 }
 
-INLINE size_t bias_offset(const Matrix *m) { return row_scale_offset(m) + m->has_row_scale * sizeof(float[PANEL]); }
+INLINE size_t bias_offset(const Matrix *m) {
+    return row_scale_offset(m) + m->has_row_scale * sizeof(float[PANEL]);
+}
 INLINE size_t panel_bytes(const Matrix *m) { return bias_offset(m) + m->has_bias * sizeof(float[PANEL]); }
 
 INLINE uint8_t *panel_at(const Matrix *m, int expert, int panel) {

@@ -39,7 +39,8 @@ static void interleave(uint8_t *to, const Source *source, int expert, int row, i
 static void pack_panel(const void *job, int index) {
     const Packing *p = job;
     const Matrix *m = p->matrix;
-    int expert = index / panel_count(m), row = index % panel_count(m) * PANEL, rows = least(PANEL, m->rows - row);
+    int expert = index / panel_count(m), row = index % panel_count(m) * PANEL,
+        rows = least(PANEL, m->rows - row);
     int bits = code_bits(m->code), scale_bytes = code_bits(m->scale_code) / 8;
     uint8_t *panel = panel_at(m, expert, row / PANEL);
 
@@ -55,17 +56,21 @@ static void pack_panel(const void *job, int index) {
     if (m->has_bias) interleave(panel + bias_offset(m), p->bias, expert, row, rows, 0, 4, 4);
 }
 
-EXPORT size_t moot_packed_bytes(const Matrix *m) { return (size_t)m->experts * panel_count(m) * panel_bytes(m); }
+EXPORT size_t moot_packed_bytes(const Matrix *m) {
+    return (size_t)m->experts * panel_count(m) * panel_bytes(m);
+}
 
 // Streaming through small pages spends its time in the page tables. This is advice, and may go unheeded.
 EXPORT void moot_prefer_huge_pages(uint8_t *data, size_t bytes) {
 #ifdef MADV_HUGEPAGE
-    const uintptr_t huge = 2 << 20, first = ((uintptr_t)data + huge - 1) & -huge, end = ((uintptr_t)data + bytes) & -huge;
+    const uintptr_t huge = 2 << 20;
+    uintptr_t first = ((uintptr_t)data + huge - 1) & -huge, end = ((uintptr_t)data + bytes) & -huge;
     if (first < end) madvise((void *)first, end - first, MADV_HUGEPAGE);
 #endif
 }
 
 EXPORT void moot_pack(Pool *pool, const Matrix *m, const Source *codes, const Source *group_scale,
                       const Source *row_scale, const Source *bias) {
-    pool_run(pool, pack_panel, &(Packing){m, codes, group_scale, row_scale, bias}, m->experts * panel_count(m));
+    pool_run(pool, pack_panel, &(Packing){m, codes, group_scale, row_scale, bias},
+             m->experts * panel_count(m));
 }

@@ -77,7 +77,7 @@ static void take_tasks(Pool *pool) {
         if (!atomic_compare_exchange_weak(&pool->unclaimed, &left, left - claimed)) continue;
         int count = pool->count;
         for (int i = 0; i < claimed; i++) pool->task(pool->job, count - left + i);
-        if ((pool->finished += claimed) == count) wake(&pool->done);
+        if (atomic_fetch_add(&pool->finished, claimed) + claimed == count) wake(&pool->done);
     }
 }
 
@@ -138,7 +138,8 @@ EXPORT Pool *moot_open_pool(int threads) {
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, STACK_BYTES);
     int workers = 0;
-    while (workers < threads - 1 && !pthread_create(&pool->workers[workers], &attributes, work, pool)) workers++;
+    while (workers < threads - 1 && !pthread_create(&pool->workers[workers], &attributes, work, pool))
+        workers++;
     pthread_attr_destroy(&attributes);
     if (workers == threads - 1) return pool;
     close_pool(pool, workers);

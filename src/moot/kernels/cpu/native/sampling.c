@@ -45,7 +45,8 @@ static void adjust(float *scores, int vocab, const Settings *s, const float *bia
 // The highest threshold at which the scores that reach it weigh `target`, or `share` of all the scores from
 // `floor` up if that is more. Without `masses`, each weighs 1. No score is positive, so the bits of their
 // magnitudes rank them; those are fixed a digit at a time.
-static float threshold(const float *scores, const float *masses, int vocab, float floor, double target, double share) {
+static float threshold(const float *scores, const float *masses, int vocab, float floor, double target,
+                       double share) {
     enum { DIGIT_BITS = 11, DIGITS = 1 << DIGIT_BITS };
     uint32_t low = 0, high = BITS_AS(uint32_t, fabsf(floor));
     for (int shift = 2 * DIGIT_BITS - 2;; shift = most(0, shift - DIGIT_BITS)) {
@@ -93,7 +94,8 @@ static int pick(const Sampling *job, size_t row) {
     if (s->adjusts) adjust(scores, vocab, s, job->bias + slot * vocab, job->seen + slot * vocab);
     if (job->masks) {
         const uint8_t *mask = job->masks + row * divide_up(vocab, 8);
-        for (int token = 0; token < vocab; token++) scores[token] = mask[token / 8] >> token % 8 & 1 ? scores[token] : -INFINITY;
+        for (int token = 0; token < vocab; token++)
+            scores[token] = mask[token / 8] >> token % 8 & 1 ? scores[token] : -INFINITY;
     }
 
     Floats top = splat(-INFINITY);
@@ -124,8 +126,9 @@ static void sample_task(const void *argument, int row) {
     job->seen[(size_t)job->batch->slots[row] * job->vocab + token] += 2;
 }
 
-EXPORT bool moot_sample(Pool *pool, const Batch *batch, const float *logits, int vocab, const Settings *settings,
-                        const uint64_t *keys, const float *bias, int *seen, const uint8_t *masks, int *picks) {
+EXPORT bool moot_sample(Pool *pool, const Batch *batch, const float *logits, int vocab,
+                        const Settings *settings, const uint64_t *keys, const float *bias, int *seen,
+                        const uint8_t *masks, int *picks) {
     size_t bytes = sizeof(float) * batch->tokens * round_up(vocab, LANES);
     void *arrays[2];
     if (!pool_workspace(pool, 2, (size_t[]){bytes, bytes}, arrays)) return false;

@@ -20,8 +20,13 @@
 #define EXPORT __attribute__((visibility("default")))
 #define INLINE static inline __attribute__((always_inline))
 #define ALIGNED __attribute__((aligned(64)))
-#define UNROLLED _Pragma("GCC unroll 16")
 #define CACHE_LINE 64
+
+#ifdef __clang__
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
+#define UNROLLED _Pragma("GCC unroll 16")
+#endif
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
@@ -30,8 +35,17 @@ typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 typedef int8_t Bytes __attribute__((vector_size(LANES)));
 
 // Any type from any address.
-#define READ(Type, from) ({ Type value_; memcpy(&value_, (from), sizeof value_); value_; })
-#define BITS_AS(Type, value) ({ __typeof__(value) bits_ = (value); READ(Type, &bits_); })
+#define READ(Type, from)                        \
+    ({                                          \
+        Type value_;                            \
+        memcpy(&value_, (from), sizeof value_); \
+        value_;                                 \
+    })
+#define BITS_AS(Type, value)               \
+    ({                                     \
+        __typeof__(value) bits_ = (value); \
+        READ(Type, &bits_);                \
+    })
 
 INLINE int least(int a, int b) { return a < b ? a : b; }
 INLINE int most(int a, int b) { return a > b ? a : b; }
@@ -43,7 +57,9 @@ typedef Floats UnalignedFloats __attribute__((aligned(4)));
 INLINE Floats load(const float *from) { return *(const UnalignedFloats *)from; }
 INLINE void store(float *to, Floats x) { *(UnalignedFloats *)to = x; }
 INLINE Floats splat(float x) { return x - (Floats){0}; }
-INLINE Floats choose(Ints mask, Floats yes, Floats no) { return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no)); }
+INLINE Floats choose(Ints mask, Floats yes, Floats no) {
+    return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no));
+}
 
 #if LANES == 16
 
@@ -78,7 +94,8 @@ INLINE float largest_lane(Floats x) {
 
 // Shifting the sign into place brings the three index bits with it, which the table cancels.
 INLINE Floats from_e2m1(Words x) {
-    const Words table = (Words)(Floats){0, 0.5, 1, 1.5, 2, 3, 4, 6} ^ (Words){0, 1, 2, 3, 4, 5, 6, 7} << 28;
+    const Words table = (Words)(Floats){0, 0.5, 1, 1.5, 2, 3, 4, 6} ^ (Words) { 0, 1, 2, 3, 4, 5, 6, 7 }
+                                                                          << 28;
     return (Floats)((Words)_mm256_permutevar8x32_epi32((__m256i)table, (__m256i)x) ^ x << 28);
 }
 
@@ -123,7 +140,7 @@ INLINE float sum_of_lanes(Floats x) {
     return sum;
 }
 
-// Within 2e-7 of e^x on [-70, 87], and constant above. Below it is 0, which keeps slow subnormals out of
+// e^x on [-70, 87], and constant above. Below it is 0, which keeps slow subnormals out of
 // the products that follow. NaN stays NaN.
 INLINE Floats exponential(Floats x) {
     x = choose(x > 87, splat(87), x);
