@@ -54,7 +54,8 @@ class LoopGuard:
         text = self._decode([ord(char) for char in span[EDGE:-EDGE]]).strip("\ufffd")
         if not text:
             return span[EDGE:-EDGE] in "".join(map(chr, self._prompt))
-        return text in self._prompt_text or decode_escapes(text[1:-6]) in self._prompt_text
+        # Either end may lie inside an escape, which is up to six characters long.
+        return text in self._prompt_text or decode_escapes(text)[6:-6] in self._prompt_text
 
 
 def _cycle(history: str, min_span: int) -> str:

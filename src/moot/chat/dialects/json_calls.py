@@ -38,9 +38,9 @@ def read_json_calls(cursor: Cursor, block: Block, opener: str, closers: tuple[st
     listed = yield from cursor.token("[")
     yield from cursor.span(SPACE)
     first = cursor.offset
-    if not (yield from cursor.accept("{")) or not (yield from cursor.token('"', "'")):
+    if not (yield from cursor.accept("{")) or not (yield from cursor.token('"', "'", "name")):
         return
-    cursor.seek(cursor.offset - 1)
+    cursor.seek(first + 1)
     plainly = True if block.wrapped else (yield from _names_a_tool(cursor, block))
     if plainly is False:
         return

@@ -18,7 +18,7 @@ from moot.chat.conversation import Schema, ToolCall
 from moot.chat.dialects.base import TaggedDialect, read_opener, to_json
 from moot.chat.dialects.hermes import CLOSE, CLOSERS, OPEN, Hermes
 from moot.chat.dialects.json_calls import read_json_calls
-from moot.chat.dialects.xml_values import parameters_grammar, property_schemas, typed_value
+from moot.chat.dialects.xml_values import may_be_text, parameters_grammar, property_schemas, typed_value
 from moot.chat.grammar.rules import Rules, literal
 from moot.chat.parsing.cursor import BLANKS, SPACE, Cursor, Reading
 from moot.chat.parsing.parser import NO_TAG
@@ -28,6 +28,8 @@ _KEY = re.compile(r"[^<>}\n]*")
 _END_FUNCTION, _END_PARAMETER = "</function", "</parameter"
 _END_CALL = (_END_FUNCTION, "</tool_call")
 _NEXT_CALL = (OPEN, "<function=")
+_MAX_REPEATS = 4
+"""Closing tags looked past to learn whether a value has ended. The bound keeps time linear."""
 
 
 class Qwen3Coder(TaggedDialect):
@@ -125,13 +127,14 @@ class _Call:
     def _read_value(self, key: str, indent: int) -> Reading[str | None]:
         """Ends before the next tag. `indent` is that of the value's own opening tag."""
         cursor, start, multiline = self._cursor, self._cursor.offset, False
+        is_text = may_be_text(key, self._schema)
         while True:
             multiline |= "\n" in (yield from cursor.span(NO_TAG))
             if not (yield from cursor.peek()):
                 return None
             end = cursor.offset
             margin = _indent(cursor, end)
-            placed = not multiline or (margin is not None and margin <= indent)
+            placed = not (multiline and is_text) or (margin is not None and margin <= indent)
             if (yield from self._ends_value(key, placed, indent)):
                 text = cursor.text(start, end - (margin or 0) * (placed and multiline))
                 return text.removeprefix("\n").removesuffix("\n")
@@ -142,7 +145,8 @@ class _Call:
         cursor, start = self._cursor, self._cursor.offset
         if (yield from _closer(cursor, _END_PARAMETER)):
             yield from cursor.span(SPACE)
-            while placed and (yield from _closer(cursor, _END_PARAMETER)):
+            for _ in range(_MAX_REPEATS * placed):
+                yield from _closer(cursor, _END_PARAMETER)
                 yield from cursor.span(SPACE)
             resume, margin = cursor.offset, _indent(cursor, cursor.offset)
             if placed or (margin is not None and margin <= indent):
@@ -170,7 +174,8 @@ class _Call:
         """Whether what follows a closing tag shows that it was one."""
         cursor = self._cursor
         if (yield from cursor.accept("<parameter")):
-            return bool((yield from cursor.sees("="))) or (yield from _read_key(cursor)) in self._declared
+            regular = yield from cursor.sees("=")
+            return bool(regular) or (placed and (yield from _read_key(cursor)) in self._declared)
         if placed and (yield from cursor.sees(*_NEXT_CALL)):
             return True
         if placed and (yield from _closer(cursor, *_END_CALL)):
@@ -221,7 +226,7 @@ def _skip_closers(cursor: Cursor) -> Reading[None]:
 
 def _call_ends(cursor: Cursor) -> Reading[bool]:
     """Whether only the call's closing markup stands before the next call, or the model's own end."""
-    for _ in range(4):
+    for _ in range(_MAX_REPEATS):
         yield from cursor.span(SPACE)
         if not (yield from _closer(cursor, *_END_CALL)):
             break

@@ -22,31 +22,38 @@ def property_schemas(schema: Schema) -> dict[str, list[Any]]:
     return found
 
 
+def may_be_text(key: str, schema: Schema) -> bool:
+    return _allows_text(_options(key, schema))
+
+
 def typed_value(text: str, key: str, schema: Schema) -> Any:
     """The text itself, unless it spells a value of another type that the schema allows."""
-    others = [
-        other for other in map(schemas.other_properties, schemas.objects(schema)) if isinstance(other, dict)
-    ]
-    declared = property_schemas(schema).get(key) or others
-    options = schemas.alternatives({"anyOf": declared}, schema) if declared else [{"type": "string"}]
+    options = _options(key, schema)
     kinds = {option.get("type") for option in options}
     members = [member for option in options for member in option.get("enum", ())]
     if text in members or kinds == {"string"}:
         return text
+    word = text.strip().lower()
     try:
-        value = parse_literal(text.strip().lower() if text.strip().lower() in ("true", "false") else text)
+        value = parse_literal(word if word in ("true", "false") else text)
     except ValueError:
-        return None if "null" in kinds and "string" not in kinds and not text.strip() else text
-    if (
-        isinstance(value, float)
-        and value.is_integer()
-        and kinds.isdisjoint(("number", "string"))
-        and "integer" in kinds
-    ):
-        return int(value)
+        return None if not word and "null" in kinds and "string" not in kinds else text
     kind = _KINDS.get(type(value))
-    fits = kind in kinds or (kind == "integer" and "number" in kinds) or (kind and {} in options)
-    return value if fits or (kind and ("string" not in kinds or value in members)) else text
+    if kind == "number" and value.is_integer() and "integer" in kinds and not kinds & {"number", "string"}:
+        return int(value)
+    fits = kind in kinds or (kind == "integer" and "number" in kinds) or value in members
+    return value if kind and (fits or "string" not in kinds) else text
+
+
+def _options(key: str, schema: Schema) -> list[Schema]:
+    """Where the schema says nothing of a key, its value is text."""
+    others = [schemas.other_properties(option) for option in schemas.objects(schema)]
+    declared = property_schemas(schema).get(key) or [other for other in others if isinstance(other, dict)]
+    return schemas.alternatives({"anyOf": declared}, schema) if declared else [{"type": "string"}]
+
+
+def _allows_text(options: list[Schema]) -> bool:
+    return any(not option or option.get("type") == "string" for option in options)
 
 
 def parameters_grammar(rules: Rules, schema: Schema) -> str:
@@ -63,10 +70,9 @@ def parameters_grammar(rules: Rules, schema: Schema) -> str:
 def _value(rules: Rules, schema: Any, root: Schema) -> str:
     """A value and its closing tag."""
     options = schemas.alternatives(schema, root)
-    strings = [option for option in options if option.get("type") == "string"]
-    if strings or {} in options:
-        others = [option.get("type") for option in options if option not in strings[:1]]
-        limited = _limited_text(rules, strings[0], nullable=bool(others)) if set(others) <= {"null"} else None
+    if _allows_text(options):
+        strings = [option for option in options if option.get("type") != "null"]
+        limited = _limited_text(rules, strings[0], nullable=len(options) > 1) if len(strings) == 1 else None
         return limited or rules.rule(_TEXT, lazy=True)
     members = [member for option in options for member in option.get("enum", ())]
     raw = [literal(member) for member in members if isinstance(member, str)]
@@ -83,11 +89,11 @@ def _value(rules: Rules, schema: Any, root: Schema) -> str:
 def _limited_text(rules: Rules, schema: Schema, *, nullable: bool) -> str | None:
     low, high = schemas.bound(schema, "minLength") or 0, schemas.bound(schema, "maxLength")
     limits = [f"/(?s:.){{{low},{'' if high is None else high}}}/"] if low or high is not None else []
-    for kept in ([*limits, *_pattern(schema.get("pattern"))], limits):
+    for kept in filter(None, ([*limits, *_pattern(schema.get("pattern"))], limits)):
         body = either([f"({' & '.join(kept)})", *(['"null"', '"None"'] if nullable else [])])
         forms = rf'("\n" {body} "\n" | ({body} & /[^\n]*/)) "</parameter>"'
         whole = f"({forms}) & ~({_TEXT} /(?s:.+)/)"
-        if kept and (high is None or low <= high) and rules.accepts(f"WHOLE\nWHOLE: {whole}"):
+        if (high is None or low <= high) and rules.accepts(f"WHOLE\nWHOLE: {whole}"):
             return rules.terminal(whole)
     return None
 

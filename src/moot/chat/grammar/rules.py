@@ -135,23 +135,26 @@ class Rules:
     ) -> str:
         """An object's properties in any order: the required ones once, and the optional at most once.
 
+        A key that the schema does not name must wait for the required ones, or a misspelling would pass.
         A rule's parameter has a bit for each property already written, the required ones lowest.
         """
         named, needed = schemas.properties(schema), schemas.required(schema)
         keys = needed + [key for key in named if key not in needed and named[key] is not False]
         tracked = [member(key, named[key]) for key in keys[:_MAX_TRACKED]]
         free = [member(key, named[key]) for key in keys[_MAX_TRACKED:]]
-        if (others := schemas.other_properties(schema)) is not False:
-            free.append(other_member(list(named), others))
+        others = schemas.other_properties(schema)
+        extra = [] if others is False else [other_member(list(named), others)]
         if not tracked:
-            return f"({free[0]} ({separator} {free[0]})*)?" if free else '""'
+            return f"({extra[0]} ({separator} {extra[0]})*)?" if extra else '""'
         one = self._names[object()] = f"r{len(self._names)}"
         rest = f"{one}_rest"
+        if_complete = f" %if is_ones([0:{min(len(needed), _MAX_TRACKED)}])" if needed else ""
         options = [f"{body} {rest}::set_bit({bit}) %if bit_clear({bit})" for bit, body in enumerate(tracked)]
-        self._lines.append(f"{one}::_ : " + "\n | ".join(options + [f"{body} {rest}::_" for body in free]))
-        may_end = f" %if is_ones([0:{min(len(needed), _MAX_TRACKED)}])" if needed else ""
-        may_go_on = "" if free else f" %if not(is_ones([0:{len(tracked)}]))"
-        self._lines.append(f'{rest}::_ : ""{may_end}\n | {separator} {one}::_{may_go_on}')
+        options += [f"{body} {rest}::_" for body in free]
+        options += [f"{body} {rest}::_{if_complete}" for body in extra]
+        if_any_left = "" if free or extra else f" %if not(is_ones([0:{len(tracked)}]))"
+        self._lines.append(f"{one}::_ : " + "\n | ".join(options))
+        self._lines.append(f'{rest}::_ : ""{if_complete}\n | {separator} {one}::_{if_any_left}')
         return self.rule(f"{one}::0x0" + ("" if needed else ' | ""'))
 
     def _object(self, schema: Schema, root: Schema, python: bool) -> str:

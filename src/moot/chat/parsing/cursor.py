@@ -112,14 +112,15 @@ class Cursor:
 
     def ends_within(self, *literals: str) -> Reading[bool]:
         """Consume the rest, if it is only white space and perhaps an unfinished one of these."""
-        start, self.starved = self.offset, False
+        start = self.offset
         yield from self.span(SPACE)
-        yield from self.sees(*literals) if literals else self.peek()
-        if self.starved:
-            self.take()
-        else:
-            self.seek(start)
-        return self.starved
+        if not (yield from self.sees(*literals)) and self.ended:
+            rest = self._window[self._at : self._at + max(map(len, literals), default=1)]
+            if not rest or any(literal.startswith(rest) for literal in literals):
+                self.take()
+                return True
+        self.seek(start)
+        return False
 
     def skip_closers(self, *closers: str) -> Reading[None]:
         """Consume closing markup, however often it comes and wherever it breaks off."""

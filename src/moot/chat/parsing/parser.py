@@ -110,6 +110,8 @@ class TaggedParser(Parser):
         if self.phase != "answer" and ((yield from cursor.token(THINK)) or self.phase == "reasoning"):
             self.phase = "reasoning"
             yield from self._read_thought()
+        elif self.phase == "opening" and cursor.cut:
+            yield from cursor.ends_within(THINK)
         self.phase = "answer"
         self._scanner = Scanner(cursor, self._syntax, self._tools, self._emit_text, self._emit_call)
         yield from self._scanner.run()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from moot.chat.conversation import Schema, ToolCall
-from moot.chat.parsing.cursor import BLANKS, Cursor, Reading
+from moot.chat.parsing.cursor import BLANKS, SPACE, Cursor, Reading
 
 _RUNS = {"`": re.compile("`*"), "~": re.compile("~*")}
 _INFO = re.compile(r"[^\n`]*")
@@ -174,8 +174,10 @@ class Scanner:
             self._prose(cursor.since(start))
 
     def _sentence_goes_on(self, block: Block) -> Reading[bool]:
+        """A bare call in the middle of a line is suspect enough for prose on the next line to count."""
         cursor, end = self._cursor, self._cursor.offset
-        yield from cursor.span(BLANKS)
+        suspect = not block.wrapped and not block.starts_line and cursor.since(end - 1) != ">"
+        yield from cursor.span(SPACE if suspect else BLANKS)
         char = yield from cursor.peek()
         cursor.seek(end)
-        return char not in ("", "\r", "\n", *self._syntax.first_chars) and "\n" not in cursor.since(end - 16)
+        return char not in ("", "\r", "\n", *self._syntax.first_chars) and cursor.since(end - 1) != "\n"

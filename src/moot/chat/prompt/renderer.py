@@ -58,13 +58,13 @@ class Renderer:
         system, turns = history.split_system(messages)
         turns = history.with_notes_in_place(turns, join_results=self._rewrites_history)
         turns = history.with_results_in_order(turns)
+        if tools and not self._takes_tools:
+            system, tools = history.joined(system or "", self._dialect.describe_tools(tools)), ()
         if isinstance(self._dialect, GptOss):
             head = self._run(
                 [Message("system", system or "")], [*map(_for_harmony, tools)], variables, reply=False
             )
             return head + self._dialect.write_turns(turns) + ASSISTANT * reply
-        if tools and not self._takes_tools:
-            system, tools = history.joined(system or "", self._dialect.describe_tools(tools)), ()
         turns = [self._expressible(message) for message in turns]
         if system is not None:
             turns.insert(0, Message("system" if self._takes_system else "user", system))

@@ -1,0 +1,162 @@
+"""Real coding agents each edit a file through the HTTP layer, with scripted Qwen3-Coder output.
+
+Not collected by default, since it installs the agents from npm: `pytest tests/agents/check_npm_agents.py`.
+Each runs in a fresh home and environment, with telemetry and update checks off.
+"""
+
+import json
+import os
+import subprocess
+import tempfile
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+
+from tests.api.serving import serving
+from tests.chat.scripted import common_prefix, published_template, scripted_frontend
+from tests.chat.test_parsing import xml
+from tests.chat.vocabularies import qwen_vocabulary
+
+PACKAGES = {
+    "@anthropic-ai/claude-code": "2.1.358",
+    "@openai/codex": "0.177.4",
+    "opencode-ai": "1.19.5",
+    "@qwen-code/qwen-code": "0.15.10",
+}
+TASK = "Make greet.py say goodbye."
+BEFORE, AFTER = 'print("hello")', 'if 1 < 2:\n    print("goodbye, </parameter> é")'
+
+
+@pytest.fixture(scope="module")
+def modules():
+    folder = Path(tempfile.gettempdir()) / "moot-test-agents"
+    if not all((folder / "node_modules" / name).exists() for name in PACKAGES):
+        pinned = [f"{name}@{version}" for name, version in PACKAGES.items()]
+        subprocess.run(["npm", "install", "--ignore-scripts", "--prefix", folder, *pinned], check=True)
+    return folder / "node_modules"
+
+
+def call(name, **arguments):
+    return xml(
+        "\n".join(f"<parameter={key}>\n{value}\n</parameter>" for key, value in arguments.items()), name
+    )
+
+
+def claude_code(modules, url, home, file):
+    environment = {
+        "ANTHROPIC_BASE_URL": url,
+        "ANTHROPIC_AUTH_TOKEN": "none",
+        "ANTHROPIC_MODEL": "moot",
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": "200000",
+        "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+        "DISABLE_TELEMETRY": "1",
+        "DISABLE_AUTOUPDATER": "1",
+    }
+    program = min(modules.glob("@anthropic-ai/claude-code-*/claude"))
+    calls = [call("Read", file_path=file), call("Edit", new_string=AFTER, old_string=BEFORE, file_path=file)]
+    return [program, "-p", TASK, "--permission-mode", "acceptEdits"], environment, calls
+
+
+def codex(modules, url, home, file):
+    (home / ".codex").mkdir()
+    (home / ".codex/config.toml").write_text(f"""
+        model = "moot"
+        model_provider = "moot"
+        model_context_window = 200000
+        check_for_update_on_startup = false
+        analytics.enabled = false
+        feedback.enabled = false
+        features = {{ apps = false, plugins = false, daemon_auto_start = false }}
+
+        [model_providers.moot]
+        name = "moot"
+        base_url = "{url}/v1"
+        wire_api = "responses"
+    """)
+    added = "".join(f"+{line}\n" for line in AFTER.splitlines())
+    patch = f"*** Begin Patch\n*** Update File: greet.py\n@@\n-{BEFORE}\n{added}*** End Patch"
+    calls = [
+        call("exec_command", cmd="cat greet.py"),
+        call("exec_command", cmd=f"apply_patch <<'EOF'\n{patch}\nEOF"),
+    ]
+    return (
+        [modules / ".bin/codex", "exec", "--skip-git-repo-check", "--sandbox", "workspace-write", TASK],
+        {},
+        calls,
+    )
+
+
+def opencode(modules, url, home, file):
+    provider = {
+        "npm": "@ai-sdk/openai-compatible",
+        "options": {"baseURL": f"{url}/v1"},
+        "models": {"moot": {"limit": {"context": 200000, "output": 32000}}},
+    }
+    config = {"provider": {"moot": provider}, "model": "moot/moot", "share": "disabled"}
+    environment = {"OPENCODE_CONFIG_CONTENT": json.dumps(config), "npm_config_offline": "true"}
+    for feature in ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD"):
+        environment[f"OPENCODE_DISABLE_{feature}"] = "1"
+    program = min(modules.glob("opencode-*/bin/opencode"))
+    calls = [call("read", filePath=file), call("edit", filePath=file, oldString=BEFORE, newString=AFTER)]
+    return [program, "run", TASK], environment, calls
+
+
+def qwen_code(modules, url, home, file):
+    settings = {"privacy": {"usageStatisticsEnabled": False}, "general": {"enableAutoUpdate": False}}
+    (home / ".qwen").mkdir()
+    (home / ".qwen/settings.json").write_text(json.dumps(settings | {"telemetry": {"enabled": False}}))
+    environment = {"OPENAI_BASE_URL": f"{url}/v1", "OPENAI_API_KEY": "none", "OPENAI_MODEL": "moot"}
+    calls = [
+        call("read_file", file_path=file),
+        call("edit", file_path=file, old_string=BEFORE, new_string=AFTER),
+    ]
+    return (
+        [modules / ".bin/qwen", "--auth-type", "openai", "--approval-mode", "auto-edit", TASK],
+        environment,
+        calls,
+    )
+
+
+@pytest.mark.parametrize("template", ["qwen3-coder", "qwen3.6"])
+@pytest.mark.parametrize("agent", [claude_code, codex, opencode, qwen_code])
+def test_an_agent_edits_a_file(agent, template, modules, tmp_path):
+    home, project = tmp_path / "home", tmp_path / "project"
+    home.mkdir(), project.mkdir()
+    file = project / "greet.py"
+    file.write_text(BEFORE + "\n")
+    frontend = scripted_frontend(template=published_template(template), folder=qwen_vocabulary())
+    engine, turns = frontend.engine, []
+
+    def script(request):
+        """Agents also send side requests, for a title or a memory."""
+        prompt = frontend.tokenizer.decode(request.prompt)
+        thought = "One step at a time.\n</think>\n\n" * prompt.endswith("<think>\n")
+        if "<tools>" not in prompt or TASK not in prompt or len(turns) > len(calls):
+            return thought + "Nothing to add."
+        turns.append(request.prompt)
+        return thought + [*(f"On it.\n\n{text}" for text in calls), "It says goodbye now."][len(turns) - 1]
+
+    engine.script = script
+    with serving(frontend) as url:
+        command, environment, calls = agent(modules, url, home, file)
+        environment |= {"HOME": str(home), "PATH": os.environ["PATH"], "PWD": str(project)}
+        result = subprocess.run(
+            command,
+            cwd=project,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=120,
+        )
+    prompts = [frontend.tokenizer.decode(prompt) for prompt in turns]
+    (tmp_path / "prompt.txt").write_text(prompts[-1] if prompts else "")
+    assert (result.returncode, engine.forbidden) == (0, []), result.stderr
+    assert file.read_text() == AFTER + "\n", prompts[-1][-2000:]
+    assert "It says goodbye now." in result.stdout
+    assert BEFORE in prompts[1] and prompts[-1].count("One step at a time.") == (
+        2 if template == "qwen3.6" else 0
+    )
+    print(agent.__name__, template, [(len(old), common_prefix(old, new)) for old, new in pairwise(turns)])
+    assert all(common_prefix(old, new) == len(old) for old, new in pairwise(turns))

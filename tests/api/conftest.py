@@ -1,0 +1,45 @@
+import json
+from dataclasses import dataclass
+
+import httpx
+import pytest
+
+from tests.api.serving import serving
+from tests.chat.scripted import ScriptedEngine, scripted_frontend
+
+
+@dataclass
+class Server:
+    url: str
+    engine: ScriptedEngine
+    http: httpx.Client
+
+    def post(self, path, body):
+        return self.http.post(path, content=json.dumps(body), headers={"content-type": "application/json"})
+
+    def json(self, path, body):
+        response = self.post(path, body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def events(self, path, body):
+        lines = self.post(path, body | {"stream": True}).text.splitlines()
+        return [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
+
+
+@pytest.fixture(scope="module")
+def shared_server():
+    frontend = scripted_frontend(
+        "qwen3_coder", engine=lambda folder: ScriptedEngine(folder, max_model_len=5000)
+    )
+    with (
+        serving(frontend, keep_alive_seconds=0.05) as url,
+        httpx.Client(base_url=url, trust_env=False) as http,
+    ):
+        yield Server(url, frontend.engine, http)
+
+
+@pytest.fixture
+def server(shared_server):
+    shared_server.engine.reset()
+    return shared_server
