@@ -169,9 +169,10 @@ def test_experts_of_one_stack_in_two_formats(copy):
         ("nvfp4", "weight_global_scale", torch.inf),
         ("modelopt-nvfp4", "weight_scale_2", torch.nan),
         ("fp8-weight-only", "weight_scale", torch.inf),
+        ("fp8-weight-only", "weight", torch.nan),
     ],
 )
-def test_scale_that_is_not_finite(copy, case, suffix, value):
+def test_scale_or_code_that_is_not_finite(copy, case, suffix, value):
     source = opening(copy(case, lambda tensors: tensors[f"{EXPERT}.{suffix}"].view(-1)[-1:].fill_(value)))()
     refused(lambda: source.load(EXACT), f"{LAYER}.mlp.experts", "up_proj", "infinite or NaN")
 

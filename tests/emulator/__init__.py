@@ -18,7 +18,7 @@ from moot.kernels.cuda.target import Machine, Target, struct_format, struct_valu
 
 HERE = Path(__file__).parent
 STORE = HERE.parents[1] / ".emulator_cache"
-FAULTS = {1: "a warp's lanes diverged at a barrier", 2: "shared memory overran", 3: "a copy was misaligned"}
+FAULTS = {1: "a barrier deadlocked", 2: "shared memory overran", 3: "a copy was misaligned"}
 
 
 def _build(text: str, *options: str) -> Path:

@@ -16,6 +16,7 @@ using u64 = unsigned long long;
 #define __global__
 #define __shared__ static
 #define __launch_bounds__(...)
+#define __maxnreg__(n)
 #define __align__(n) __attribute__((aligned(n)))
 
 struct alignas(8) float2 { float x, y; };
@@ -29,6 +30,7 @@ extern Dim threadIdx, blockIdx, blockDim, gridDim;
 struct Offer { alignas(8) char bytes[24]; };
 const Offer* exchange(const void* own, int size);  // what each lane of the warp offers
 int __syncthreads_count(bool predicate);
+void meet(int barrier, int count);
 char* shared_memory();
 void copy16_or_zero(void* to, const void* from, bool copy);
 void commit_copies();
@@ -89,6 +91,8 @@ inline u32 reduce_max(u32 x) {
 inline void wait_for_previous_kernel() {}
 inline void fence_async_units() {}
 inline void release_next_kernel() {}
+template <int THREADS> void team_barrier(int team) { meet(team + 1, THREADS); }
+template <bool SHARED> void copy16_if(bool copy, void* to, const void* from) { if (copy) copy16_or_zero(to, from, true); }
 inline void copy16(void* to, const void* from) { copy16_or_zero(to, from, true); }
 template <int PENDING> void await_copies() { await_all_but(PENDING); }
 

@@ -20,7 +20,7 @@ struct Thread {
   jmp_buf resume;
   bool started;
   State state;
-  int exchanges, commits;
+  int exchanges, commits, barrier, expected;
   std::vector<Copy> copies;
 } threads[MAX_THREADS];
 
@@ -71,10 +71,17 @@ void run_block(int shared_bytes) {
   for (u32 i = 0; i < blockDim.x; i++) threads[i].state = RUNNING, threads[i].exchanges = 0, threads[i].copies.clear();
   for (bool alive = true; alive && !status;) {
     for (u32 first = 0; first < blockDim.x; first += 32) run_warp(first);
-    last_votes = votes, votes = 0, alive = false;
+    int waiting[16] = {}, running = 0;
+    for (u32 i = 0; i < blockDim.x; i++) if (threads[i].state != DONE) waiting[threads[i].barrier]++, running++;
+    bool moved = false;
     for (u32 i = 0; i < blockDim.x; i++) {
-      if (threads[i].state == AT_BLOCK_BARRIER) threads[i].state = RUNNING, alive = true;
+      Thread& thread = threads[i];
+      if (thread.state == DONE || waiting[thread.barrier] != (thread.barrier ? thread.expected : running)) continue;
+      thread.state = RUNNING, moved = true;
     }
+    if (waiting[0] == running) last_votes = votes, votes = 0;
+    alive = running > 0;
+    if (alive && !moved) status = DEADLOCK;
   }
   for (int i = 0; i < 4096; i++) if (shared[shared_bytes + i] != char(0xff)) status = SHARED_OVERRUN;
 }
@@ -87,9 +94,14 @@ const Offer* exchange(const void* own, int size) {
   return round;
 }
 
+void meet(int barrier, int count) {
+  threads[threadIdx.x].barrier = barrier, threads[threadIdx.x].expected = count;
+  pause_as(AT_BLOCK_BARRIER);
+}
+
 int __syncthreads_count(bool predicate) {
   votes += predicate;
-  pause_as(AT_BLOCK_BARRIER);
+  meet(0, 0);
   return last_votes;
 }
 

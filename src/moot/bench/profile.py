@@ -25,7 +25,7 @@ def profile(row: Row, subject: LocalEngine) -> Table:
     kernels = subject.engine.kernels
     intervals = sorted(_gpu_intervals(run) if kernels.device.type == "cuda" else _cpu_intervals(run, kernels))
     if row.decodes:  # from the last step that still had a prompt in it
-        samples = [index for index, (_, _, name) in enumerate(intervals) if name == "sample"]
+        samples = [index for index, (_, _, name) in enumerate(intervals) if name in ("sample", "sample_pick")]
         intervals = intervals[samples[-1 - PROFILED_TOKENS // 2] :]
     steps = PROFILED_TOKENS // 2 if row.decodes else 1
 
@@ -45,7 +45,9 @@ def profile(row: Row, subject: LocalEngine) -> Table:
 
 
 def _gpu_intervals(run: Callable[[], None]) -> list[Interval]:
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True
+    ) as profiler:
         run()
     events = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
     return [(event.time_range.end, event.time_range.start, event.name[:24]) for event in events]

@@ -62,9 +62,12 @@ class QuantTensor:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self._tensors().values())
 
-    def has_finite_scales(self) -> bool:
+    def hides_nan(self) -> bool:
+        """Whether a scale or an E4M3 code is not finite. The kernels' decoders would read it as a number."""
+        if self.encoding.code is Code.E4M3 and (self.codes | 0x80).max() == 0xFF:
+            return True
         scales = (tensor for name, tensor in self._tensors().items() if name != "codes")
-        return all(map(_is_finite, scales))
+        return not all(map(_is_finite, scales))
 
     def experts(self, start: int, stop: int) -> "QuantTensor":
         cut = {name: tensor[start:stop] for name, tensor in self._tensors().items()}

@@ -147,9 +147,9 @@ class _Loader(Weights):
     def _prepare(self, name: str, weight: QuantTensor, use: Use) -> QuantTensor:
         if kind := choose_type(self.isq, use):
             weight = quantize(weight.codes, kind)
-        if not weight.has_finite_scales():
+        if weight.hides_nan():
             raise CheckpointError(
-                f"{name} has a scale that is infinite or NaN; download the model again, or use another"
+                f"{name} holds a value that is infinite or NaN; download the model again, or use another"
             )
         return weight
 

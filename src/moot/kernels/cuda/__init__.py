@@ -27,6 +27,9 @@ from moot.kernels.records import (
 from moot.quant import QuantTensor
 from moot.quant.encoding import ceil_div
 
+SAMPLER_RUNS = 1024
+"""As `RUNS` in logits.cuh."""
+
 
 def _own(routing: Routing | None) -> CudaRouting | None:
     assert routing is None or isinstance(routing, CudaRouting)
@@ -53,9 +56,9 @@ class CudaKernels(Kernels):
     def embed(self, table: Matrix, batch: Batch, scale: float) -> Tensor:
         table, tokens = tiled(table), batch.token_table
         residual = table.row_scale.new_empty(len(batch.slots), table.shape[1])
-        program = Program.of("embed", BF16=self._bf16, FIRST=table.encoding)
+        program = Program.of("embed", BF16=self._bf16, FIRST=table.tiling.encoding)
         self._machine.run(
-            Launch(program, (len(residual), ceil_div(table.steps, 8)), warps=8),
+            Launch(program, (len(residual), ceil_div(table.tiling.steps, 8)), warps=8),
             *table.pointers,
             *(tokens, batch.slots, batch.positions, residual, tokens.stride(0), table.shape[1], float(scale)),
         )
@@ -73,7 +76,10 @@ class CudaKernels(Kernels):
             elif routing is None:
                 self._prefill.run("UPDATE", update.x, matrix, matrix, residual, scale=scale)
             else:
-                outputs, weights = update.x.values.new_empty(len(update.x.values), padded), routing.weights
+                outputs, weights = (
+                    update.x.values.new_empty(update.x.values.shape[0], padded),
+                    routing.weights,
+                )
                 self._prefill.run("EXPERT", update.x, matrix, matrix, outputs, routing)
         out = residual.new_empty(tokens, padded, dtype=self.dtype)
         program = Program.of("rms_norm", BF16=self._bf16, TOP_K=0 if weights is None else weights.shape[1])
@@ -94,7 +100,7 @@ class CudaKernels(Kernels):
         return Activations(out, role)
 
     def project(self, x: Activations, matrices: Sequence[Matrix], scale: float = 1.0) -> Tensor:
-        out = x.values.new_empty(len(x.values), sum(m.shape[0] for m in matrices), dtype=torch.float32)
+        out = x.values.new_empty(x.values.shape[0], sum(m.shape[0] for m in matrices), dtype=torch.float32)
         start = 0
         for matrix in map(tiled, matrices):
             columns = out[:, start:] if start else out
@@ -102,7 +108,7 @@ class CudaKernels(Kernels):
                 self._decode.project(x, matrix, columns, float(scale))
             else:
                 self._prefill.run("PROJECT", x, matrix, matrix, columns, scale=float(scale))
-            start += matrix.rows
+            start += matrix.tiling.rows
         return out
 
     def attend(self, qkv: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch) -> Activations:
@@ -114,7 +120,7 @@ class CudaKernels(Kernels):
     def gate(self, x: Activations, gate: Matrix, up: Matrix, routing: Routing | None = None) -> Activations:
         gate, up = tiled(gate), tiled(up)
         out = x.values.new_empty(
-            routing.experts.numel() if routing else len(x.values), BAND_ROWS * gate.bands
+            routing.experts.numel() if routing else x.values.shape[0], BAND_ROWS * gate.tiling.bands
         )
         if x.role is Role.GENERATED:
             self._decode.gate(x, gate, up, out, _own(routing))
@@ -122,7 +128,7 @@ class CudaKernels(Kernels):
             self._prefill.run("GATE", x, gate, up, out, _own(routing))
         if self._bf16:
             return Activations(out, x.role)
-        squares = out.new_empty(len(out), 4 * gate.bands, dtype=torch.float32)
+        squares = out.new_empty(len(out), gate.tiling.tiles, dtype=torch.float32)
         self._machine.run(
             Launch(Program.of("narrow", BF16=0), (len(out), 1), 1), out, squares, out.shape[1] // 2
         )
@@ -131,9 +137,24 @@ class CudaKernels(Kernels):
     def sample(self, logits: Tensor, state: SamplerState, batch: Batch, masks: Tensor | None) -> Tensor:
         (rows, vocab_size), tokens = logits.shape, batch.token_table
         picks, lists = tokens.new_empty(rows), tokens.new_empty(rows, vocab_size, 2)
+        leaders, run_length = (
+            tokens.new_empty(rows, SAMPLER_RUNS, 2),
+            32 * ceil_div(vocab_size, 32 * SAMPLER_RUNS),
+        )
+        adjusted = (
+            logits,
+            state.settings,
+            state.bias,
+            state.seen,
+            masks,
+            batch.slots,
+            leaders,
+            vocab_size,
+            run_length,
+        )
+        self._machine.run(Launch(Program.of("sample_scan", BF16=0), (SAMPLER_RUNS // 8, rows), 8), *adjusted)
         self._machine.run(
-            Launch(Program.of("sample", BF16=0), (rows, 1), warps=32),
-            *(logits, state.settings, state.keys, state.bias, state.seen, masks),
-            *(batch.slots, batch.positions, tokens, picks, lists, vocab_size, tokens.stride(0)),
+            Launch(Program.of("sample_pick", BF16=0), (rows, 1), SAMPLER_RUNS // 32),
+            *(*adjusted, state.keys, batch.positions, tokens, picks, lists, tokens.stride(0)),
         )
         return picks

@@ -12,10 +12,10 @@ from moot.kernels.records import AttentionSpec, Batch, KVCache, Role
 from moot.quant.encoding import ceil_div
 
 DECODE_WARPS = 8
-DECODE_BLOCKS_PER_SM = 1
+DECODE_BLOCKS_PER_SM = 2
 DECODE_RING_BYTES = 160 << 10
 """Of an SM, at most. The rest lets the kernels before and after overlap with this one."""
-MIN_SPLIT_PAGES = 8
+MIN_SPLIT_PAGES = 16
 
 
 def padded_head_dim(head_dim: int) -> int:
@@ -41,7 +41,7 @@ class Attention:
             "WIDTH": width,
         }
         make = qkv.new_zeros if columns % 64 else qkv.new_empty
-        out = make(len(qkv), 64 * ceil_div(columns, 64), dtype=self._dtype)
+        out = make(qkv.shape[0], 64 * ceil_div(columns, 64), dtype=self._dtype)
         q_norm, k_norm = spec.q_norm, spec.k_norm
         norms = (
             (q_norm.weight, k_norm.weight, q_norm.eps, k_norm.eps)
@@ -52,7 +52,7 @@ class Attention:
             qkv,
             *(spec.inv_freq, *norms, float(spec.rope_amplitude)),
             *(cache.data, cache.scales),
-            *(batch.slots, batch.positions, batch.page_table, batch.page_table.stride(0), len(qkv)),
+            *(batch.slots, batch.positions, batch.page_table, batch.page_table.stride(0), qkv.shape[0]),
         )
         run = self._prefill if batch.role is Role.PROMPT else self._decode
         run(inputs, defines, spec, cache, batch, out)
@@ -79,12 +79,12 @@ class Attention:
         units = spec.num_kv_heads * ceil_div(spec.num_heads // spec.num_kv_heads, 8)
         splits = {"MAX_SPLITS": min(96, max(1, blocks // units)), "MIN_SPLIT_PAGES": MIN_SPLIT_PAGES}
 
-        log_sums = out.new_empty(len(out), spec.num_heads, splits["MAX_SPLITS"], dtype=torch.float32)
+        log_sums = out.new_empty(out.shape[0], spec.num_heads, splits["MAX_SPLITS"], dtype=torch.float32)
         means = log_sums.new_empty(*log_sums.shape, width)
         program = Program.of("decode_attention", **defines, **splits, WARPS=warps, STAGES=stages)
         launch = Launch(program, (blocks, 1), warps, warps * stages * buffer_bytes)
         self._machine.run(launch, *inputs, means, log_sums, spec.softmax_scale / math.log(2))
-        launch = Launch(Program.of("decode_merge", **defines, **splits), (spec.num_heads, len(out)), 8)
+        launch = Launch(Program.of("decode_merge", **defines, **splits), (spec.num_heads, out.shape[0]), 8)
         self._machine.run(launch, means, log_sums, batch.positions, out)
 
     def _prefill(
@@ -97,12 +97,12 @@ class Attention:
         out: Tensor,
     ) -> None:
         machine, width = self._machine, defines["WIDTH"]
-        queries = out.new_empty(len(out), spec.num_heads, width)
-        machine.run(Launch(Program.of("prefill_store", **defines), (len(out), 1), 4), *inputs, queries)
+        queries = out.new_empty(out.shape[0], spec.num_heads, width)
+        machine.run(Launch(Program.of("prefill_store", **defines), (out.shape[0], 1), 4), *inputs, queries)
 
         keys = 128 if machine.target.arch == 90 and width <= 128 else 64
-        if 8 * keys * width > machine.target.shared_bytes:
-            keys = 32
+        while 12 * keys * width > machine.target.shared_bytes:
+            keys //= 2
         program = Program.of("prefill_attention", **defines | {"FP8": 0}, KEYS=keys)
         for span in batch.spans:
             data, pages = cache.data, batch.page_table[span.slot]
@@ -114,7 +114,7 @@ class Attention:
                 machine.run(launch, cache.data, cache.scales, pages, data)
             tiles = ceil_div(span.length * spec.num_heads // spec.num_kv_heads, 128)
             machine.run(
-                Launch(program, (spec.num_kv_heads, tiles), 8, 8 * keys * width),
+                Launch(program, (spec.num_kv_heads, tiles), 8, 12 * keys * width),
                 *(queries[span.row], data, pages if cache.scales is None else None, out[span.row]),
                 *(span.position, span.length, spec.softmax_scale / math.log(2)),
             )

@@ -1,76 +1,124 @@
 """Launches the matmuls over generated tokens, and sizes what their warps stage in shared memory."""
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from moot.kernels.cuda.packing import BAND_ROWS, TiledMatrix
+from moot.kernels.cuda.packing import BAND_ROWS, TiledMatrix, Tiling
 from moot.kernels.cuda.routing import CudaRouting
-from moot.kernels.cuda.target import Argument, Launch, Machine, Program
+from moot.kernels.cuda.target import Argument, Launch, Machine, Program, Target
 from moot.kernels.records import Activations, Norm, Role
 from moot.quant.encoding import ceil_div
 
-WARPS = 8
-"""That split a tile's steps. It fixes the order of a sum, so it cannot depend on the number of tokens."""
-EXPERT_GROUP_TOKENS = 4
-"""An expert seldom has more; room for eight would cost each SM a block."""
-BLOCKS_PER_SM = 2
-"""At least. One's loads cover another's arithmetic."""
-MAX_GATE_BLOCKS_PER_SM = 4
-MAX_MIX_WARPS = 16
+EXPERT_COLUMNS = 4
+"""Tokens that share a pass over an expert. It seldom has more, and room for eight would shorten the chunks."""
+WARPS_PER_SM = 16
+MAX_CHUNK = 6
+OVERLAP_TOKENS = 2
+"""Up to this many, a step is mostly latency, and the two expert kernels share each SM so that the second
+can fetch its weights during the first. With more they stream, and each is faster with the SM to itself."""
+MAJOR_SHARE, MINOR_SHARE = 0.6, 0.38
+"""Of an SM's shared memory, for two kernels that overlap."""
 
 
-class Shape(NamedTuple):
-    """As in decode_dot.cuh."""
+class Experts(NamedTuple):
+    count: int = 0
+    top_k: int = 1
 
-    rows: int
-    steps: int
-    chunk_steps: int
-    group_tokens: int
-
-
-def _staging(matrices: list[TiledMatrix], steps: int, group_tokens: int, budget: int) -> tuple[Shape, int]:
-    """Cut a warp's `steps` into the fewest equal chunks that fit `budget`. Also gives the bytes needed."""
-    step_bytes = sum(matrix.record_bytes for matrix in matrices) + 128 * group_tokens
-    chunk_steps = ceil_div(steps, ceil_div(steps, max(1, (budget - 16 * group_tokens) // step_bytes)))
-    shape = Shape(matrices[0].rows, matrices[0].steps, chunk_steps, group_tokens)
-    return shape, chunk_steps * step_bytes + 16 * group_tokens
+    @property
+    def static_bytes(self) -> int:
+        """A bound on the shared memory that holds a pass's routing."""
+        return 8 * self.count + 512 * self.top_k + 1024 if self.count else 1024
 
 
-def _routing_bytes(routing: CudaRouting) -> int:
-    """A bound on the static shared memory that holds a pass's routing."""
-    return 8 * routing.num_experts + 512 * routing.experts.shape[1] + 1024
+def _size_class(tokens: int) -> int:
+    """Programs are specialised for the next power of two, so that a few serve every number of tokens."""
+    return 1 << (tokens - 1).bit_length()
+
+
+def _staging(tilings: tuple[Tiling, ...], steps: int, columns: int, budget: float) -> tuple[int, int]:
+    """The chunk that cuts a warp's steps into the fewest pairs that fit its budget, and the bytes needed."""
+    step_bytes = sum(tiling.record_bytes for tiling in tilings) + 128 * columns
+    longest = min(MAX_CHUNK, max(1, int(budget / 2 - 16 * columns) // step_bytes))
+    chunk = ceil_div(steps, 2 * ceil_div(steps, 2 * longest))
+    return chunk, 2 * (chunk * step_bytes + 16 * columns)
+
+
+def _program(name: str, tilings: tuple[Tiling, ...], bf16: bool, experts: Experts, **defines: int) -> Program:
+    encodings = dict(zip(("FIRST", "SECOND"), (tiling.encoding for tiling in tilings), strict=False))
+    return Program.of(
+        name, BF16=int(bf16), EXPERTS=experts.count, TOP_K=experts.top_k, **encodings, **defines
+    )
+
+
+def _team_warps(target: Target, jobs: int, steps: int) -> int:
+    """A team's size fixes the order of a sum, so `jobs` is for one token, however many there are."""
+    warps, most = 4, min(WARPS_PER_SM, steps // 2, target.shared_bytes // 12288)
+    while 2 * warps <= most and jobs * warps < 8 * target.num_sms:
+        warps *= 2
+    return warps
+
+
+@cache
+def _plan_teams(
+    target: Target, name: str, tilings: tuple[Tiling, ...], bf16: bool, most: int, experts: Experts
+) -> Launch:
+    first, columns = tilings[0], min(most, EXPERT_COLUMNS if experts.count else 8)
+    warps = _team_warps(target, experts.top_k * first.tiles, first.steps)
+    jobs = first.tiles * (most * experts.top_k if experts.count else most // columns)
+    room, parts_bytes = target.shared_bytes - experts.static_bytes, 128 * columns * len(tilings)
+    overlaps = target.arch >= 90 and (most <= OVERLAP_TOKENS or not experts.count)
+    least = warps * (_staging(tilings, 1, columns, 0)[1] + parts_bytes)
+    most_warps = WARPS_PER_SM * 3 // 4 if overlaps else WARPS_PER_SM
+    teams = max(1, min(ceil_div(jobs, target.num_sms), most_warps // warps, room // least))
+    blocks, budget = min(jobs, target.num_sms), room * (MAJOR_SHARE if overlaps else 1) / (teams * warps)
+    if not experts.count and first.tiles > 16 * target.num_sms:
+        # A head is long enough for some SMs to get well ahead, so it leaves the dealing to the hardware.
+        teams, blocks, budget = 1, jobs, room / WARPS_PER_SM
+    chunk, warp_bytes = _staging(tilings, ceil_div(first.steps, warps), columns, budget - parts_bytes)
+    shared_bytes = teams * warps * (warp_bytes + parts_bytes)
+    if target.num_sms // 2 < blocks <= target.num_sms:  # over half, so that no SM takes two blocks
+        shared_bytes = max(shared_bytes, target.shared_share(2) + 16)
+    registers = 64 if len(tilings) == 1 else 72 if overlaps and experts.count else 128
+    program = _program(
+        name, tilings, bf16, experts, WARPS=warps, CHUNK=chunk, COLUMNS=columns, REGISTERS=registers
+    )
+    return Launch(program, (blocks, 1), teams * warps, shared_bytes)
+
+
+@cache
+def _plan_mix(target: Target, down: Tiling, bf16: bool, most: int, experts: Experts) -> Launch:
+    pairs, columns = most * experts.top_k, min(most, EXPERT_COLUMNS)
+    fixed = experts.static_bytes + 64 * pairs
+    warps = min(pairs, WARPS_PER_SM, (target.shared_bytes - fixed) // _staging((down,), 1, columns, 0)[1])
+    share = MINOR_SHARE if target.arch >= 90 and most <= OVERLAP_TOKENS else 1
+    chunk, warp_bytes = _staging((down,), down.steps, columns, (share * target.shared_bytes - fixed) / warps)
+    program = _program("decode_mix", (down,), bf16, experts, CHUNK=chunk, COLUMNS=columns)
+    return Launch(program, (down.tiles, 1), warps, warps * warp_bytes + 64 * pairs)
 
 
 class DecodeMatmuls:
     def __init__(self, machine: Machine, dtype: torch.dtype) -> None:
-        self._machine, self._bf16 = machine, int(dtype == torch.bfloat16)
+        self._run, self._target, self._bf16 = machine.run, machine.target, dtype == torch.bfloat16
 
     def project(self, x: Activations, matrix: TiledMatrix, out: Tensor, scale: float) -> None:
-        launch, shape = self._dense("decode_project", [matrix], len(out))
-        self._machine.run(
-            launch, *matrix.pointers, x.values, x.squares, out, *shape, len(out), out.stride(0), scale
+        tokens, tiling = out.shape[0], matrix.tiling
+        launch = self._teams("decode_project", (tiling,), tokens)
+        self._run(
+            launch, *matrix.pointers, x.values, x.squares, out, *tiling.shape, tokens, out.stride(0), scale
         )
 
     def gate(
         self, x: Activations, gate: TiledMatrix, up: TiledMatrix, out: Tensor, routing: CudaRouting | None
     ) -> None:
-        tokens, pointers = len(x.values), (*gate.pointers, *up.pointers, x.values, x.squares, out)
-        if routing is None:
-            launch, shape = self._dense("decode_gate", [gate, up], tokens, SECOND=up.encoding, EXPERTS=0)
-            self._machine.run(launch, *pointers, *shape, tokens)
-            return
-        target, static = self._machine.target, _routing_bytes(routing)
-        budget = (target.shared_share(BLOCKS_PER_SM) - static) // WARPS
-        shape, warp_bytes = _staging(
-            [gate, up], ceil_div(gate.steps, WARPS), min(tokens, EXPERT_GROUP_TOKENS), budget
+        tokens = x.values.shape[0]
+        self._run(
+            self._teams("decode_gate", (gate.tiling, up.tiling), tokens, routing),
+            *(*gate.pointers, *up.pointers, x.values, x.squares, out, *gate.tiling.shape),
+            *(*(routing.router if routing else ()), tokens),
         )
-        resident = min(MAX_GATE_BLOCKS_PER_SM, max(1, target.shared_bytes // (WARPS * warp_bytes + static)))
-        blocks = min(len(out) * 4 * gate.bands, resident * target.num_sms)
-        program = self._program("decode_gate", gate, SECOND=up.encoding, **routing.defines)
-        launch = Launch(program, (blocks, 1), WARPS, WARPS * warp_bytes)
-        self._machine.run(launch, *pointers, *shape, *routing.pointers, routing.renormalize, tokens)
 
     def update(
         self,
@@ -82,37 +130,21 @@ class DecodeMatmuls:
         norm: Norm,
     ) -> Activations | None:
         """Gives the deferred norm of the sum; but not under float16, which an unnormalised stream outgrows."""
-        tokens, normed, squares = len(residual), None, None
+        (tokens, width), tiling, normed, squares = residual.shape, matrix.tiling, None, None
         if self._bf16:
-            normed = x.values.new_empty(tokens, BAND_ROWS * matrix.bands)
-            squares = residual.new_empty(tokens, 4 * matrix.bands)
-        stream = (residual, norm.weight, normed, squares, scale, float(norm.eps))
-        common: tuple[Argument, ...] = (*matrix.pointers, x.values, x.squares, *stream)
+            normed = x.values.new_empty(tokens, BAND_ROWS * tiling.bands)
+            squares = residual.new_empty(tokens, tiling.tiles)
+        stream = (residual, norm.weight, normed, squares, width, 1 / width, scale, float(norm.eps))
+        common: tuple[Argument, ...] = (*matrix.pointers, x.values, x.squares, *stream, *tiling.shape)
         if routing is None:
-            launch, shape = self._dense("decode_update", [matrix], tokens)
-            self._machine.run(launch, *common, *shape, tokens)
+            self._run(self._teams("decode_update", (tiling,), tokens), *common, tokens)
         else:
-            launch, shape = self._mix(matrix, routing)
-            self._machine.run(launch, *common, *routing.pointers, *shape, tokens)
+            launch = _plan_mix(self._target, tiling, self._bf16, _size_class(tokens), Experts(*routing.sizes))
+            self._run(launch, *common, *routing.router, tokens)
         return None if normed is None else Activations(normed, Role.GENERATED, squares)
 
-    def _program(self, name: str, matrix: TiledMatrix, **defines: int | str) -> Program:
-        return Program.of(name, BF16=self._bf16, FIRST=matrix.encoding, **{"WARPS": WARPS, **defines})
-
-    def _dense(
-        self, name: str, matrices: list[TiledMatrix], tokens: int, **defines: int | str
-    ) -> tuple[Launch, Shape]:
-        first, group_tokens = matrices[0], min(tokens, 8)
-        blocks, target = 4 * first.bands * ceil_div(tokens, group_tokens), self._machine.target
-        budget = (target.shared_share(min(BLOCKS_PER_SM, ceil_div(blocks, target.num_sms))) - 1024) // WARPS
-        shape, warp_bytes = _staging(matrices, ceil_div(first.steps, WARPS), group_tokens, budget)
-        return Launch(self._program(name, first, **defines), (blocks, 1), WARPS, WARPS * warp_bytes), shape
-
-    def _mix(self, down: TiledMatrix, routing: CudaRouting) -> tuple[Launch, Shape]:
-        tokens, pairs = len(routing.experts), routing.experts.numel()
-        room = self._machine.target.shared_bytes - _routing_bytes(routing) - 64 * pairs
-        group_tokens = min(tokens, EXPERT_GROUP_TOKENS)
-        warps = min(pairs, MAX_MIX_WARPS, room // (down.record_bytes + 144 * group_tokens))
-        shape, warp_bytes = _staging([down], down.steps, group_tokens, room // warps)
-        program = self._program("decode_mix", down, WARPS=MAX_MIX_WARPS, **routing.defines)
-        return Launch(program, (4 * down.bands, 1), warps, warps * warp_bytes + 64 * pairs), shape
+    def _teams(
+        self, name: str, tilings: tuple[Tiling, ...], tokens: int, routing: CudaRouting | None = None
+    ) -> Launch:
+        experts = Experts(*routing.sizes) if routing else Experts()
+        return _plan_teams(self._target, name, tilings, self._bf16, _size_class(tokens), experts)

@@ -46,7 +46,8 @@ class Gpu(Machine):
     """PyTorch's current device. Tests pass the `target` of an older card, to run its code on this one."""
 
     def __init__(self, target: Target | None = None) -> None:
-        self.device = torch.device("cuda", torch.cuda.current_device())
+        self._index = torch.cuda.current_device()
+        self.device = torch.device("cuda", self._index)
         card = torch.cuda.get_device_properties(self.device)
         self.name, self._card_arch = card.name, 10 * card.major + card.minor
         if self._card_arch < OLDEST_ARCH:
@@ -77,5 +78,5 @@ class Gpu(Machine):
         function.layout.pack_into(function.buffer, 0, *struct_values(arguments))
         config.gridDimX, config.gridDimY = launch.grid
         config.blockDimX, config.sharedMemBytes = 32 * launch.warps, launch.shared_bytes
-        config.hStream = torch.cuda.current_stream(self.device.index).cuda_stream
+        config.hStream = torch._C._cuda_getCurrentRawStream(self._index)  # a tenth of the public call's cost
         _checked(cu.cuLaunchKernelEx(config, function.handle, ctypes.addressof(function.parameters), 0))

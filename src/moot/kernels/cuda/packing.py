@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,17 +43,34 @@ LAYOUTS = {
 }
 
 
-@dataclass(frozen=True)
-class TiledMatrix(Matrix):
-    records: Tensor
-    row_scale: Tensor
-    bias: Tensor | None
+class Tiling(NamedTuple):
+    """All that a launch depends on, of a matrix or of each in a stack."""
+
     encoding: str
     """The C++ type that decodes the records."""
     record_bytes: int
     rows: int
-    bands: int
     steps: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows, self.steps
+
+    @property
+    def bands(self) -> int:
+        return ceil_div(self.rows, BAND_ROWS)
+
+    @property
+    def tiles(self) -> int:
+        return self.bands * BAND_ROWS // TILE_ROWS
+
+
+@dataclass(frozen=True)
+class TiledMatrix(Matrix):
+    tiling: Tiling
+    records: Tensor
+    row_scale: Tensor
+    bias: Tensor | None
 
     @property
     def pointers(self) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -81,8 +99,6 @@ def pack(weight: QuantTensor, bias: Tensor | None, dtype: torch.dtype) -> TiledM
     row_scale = torch.ones(weight.shape[:-1], device=weight.codes.device)
     if weight.tensor_scale is not None:
         row_scale *= weight.tensor_scale
-    if encoding.code is Code.E4M3:  # the decoder would read its NaN as 480
-        row_scale.masked_fill_((weight.codes | 0x80).amax(-1) == 0xFF, math.nan)
     codes = flat(weight.codes.to(dtype) if encoding.is_plain else weight.codes, 8 * layout.bits * steps)
     groups = STEP_COLUMNS // math.gcd(encoding.group_size, STEP_COLUMNS) if encoding.group_size else 0
     byte_scales = encoding.code is Code.E2M1 and encoding.scale_dtype == torch.float8_e4m3fn
@@ -106,7 +122,7 @@ def pack(weight: QuantTensor, bias: Tensor | None, dtype: torch.dtype) -> TiledM
     nbytes = sum(part.nbytes for part in (records, row_scale, bias) if part is not None)
     decoder = f"Encoding<{layout.name}, {groups}, {str(byte_scales).lower()}>"
     return TiledMatrix(
-        weight.shape, nbytes, records, row_scale, bias, decoder, record_bytes, rows, bands, steps
+        weight.shape, nbytes, Tiling(decoder, record_bytes, rows, steps), records, row_scale, bias
     )
 
 

@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -14,8 +13,7 @@ Argument = Tensor | int | float | None
 """A field of a kernel's `Args`: a pointer, an int, a float or a null pointer."""
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(NamedTuple):
     """Every tile size and grid derives from these, and from nothing measured at run time."""
 
     arch: int
@@ -61,7 +59,7 @@ def struct_format(arguments: Sequence[Argument]) -> str:
 
 
 def struct_values(arguments: Sequence[Argument]) -> list[int | float]:
-    return [value.data_ptr() if isinstance(value, Tensor) else value or 0 for value in arguments]
+    return [value.data_ptr() if type(value) is Tensor else value or 0 for value in arguments]
 
 
 class Machine(ABC):

@@ -18,8 +18,9 @@ def _rotate(x: Tensor, positions: Tensor, spec: AttentionSpec) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
 
 
-def _store(kv: Tensor, cache: KVCache, batch: Batch) -> None:
-    """`kv` is [T, kv_heads, 2, head_dim]."""
+def store(qkv: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch) -> None:
+    k, v = qkv.unflatten(1, (-1, spec.head_dim))[:, spec.num_heads :].chunk(2, 1)
+    kv = torch.stack([_rotate(rms_norm(k, spec.k_norm), batch.positions, spec), v], 2)
     pages = batch.page_table[batch.slots, batch.positions // PAGE_TOKENS]
     offsets = batch.positions % PAGE_TOKENS
     if cache.scales is not None:
@@ -40,11 +41,9 @@ def _load(cache: KVCache, pages: Tensor, length: int) -> Tensor:
 
 
 def attend(qkv: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch) -> Tensor:
-    heads = qkv.unflatten(1, (-1, spec.head_dim))
-    q, k, v = heads.split([spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], 1)
+    store(qkv, spec, cache, batch)
+    q = qkv.unflatten(1, (-1, spec.head_dim))[:, : spec.num_heads]
     q = _rotate(rms_norm(q, spec.q_norm), batch.positions, spec).unflatten(1, (spec.num_kv_heads, -1))
-    k = _rotate(rms_norm(k, spec.k_norm), batch.positions, spec)
-    _store(torch.stack([k, v], 2), cache, batch)
 
     out = torch.empty_like(q)
     for slot in batch.slots.unique().tolist():

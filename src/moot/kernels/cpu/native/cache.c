@@ -13,8 +13,9 @@ INLINE uint32_t narrow(float x, int exponent_bits, int mantissa_bits) {
     return sign | (BITS_AS(uint32_t, fabsf(x) + BITS_AS(float, magic)) - magic);
 }
 
+// NaN beyond the range: the request then fails, where a clamped value would give wrong text.
 INLINE uint16_t to_f16(float x) {
-    return isnan(x) ? 0x7E00 : narrow(x > 65504 ? 65504 : x < -65504 ? -65504 : x, 5, 10);
+    return fabsf(x) <= 65504 ? narrow(x, 5, 10) : 0x7E00;
 }
 
 INLINE uint16_t to_bf16(float x) {

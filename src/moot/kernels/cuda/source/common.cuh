@@ -3,6 +3,7 @@
 #include <ptx.cuh>
 
 #define KERNEL(threads, blocks_per_sm) extern "C" __global__ void __launch_bounds__(threads, blocks_per_sm)
+#define KERNEL_WITHIN(registers) extern "C" __global__ void __maxnreg__(registers)
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 #define INF __uint_as_float(0x7f800000)
@@ -14,6 +15,9 @@ __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / 
 
 DEVICE int lane_id() { return threadIdx.x % 32; }
 DEVICE int warp_id() { return threadIdx.x / 32; }
+
+// The same, in a form that the compiler knows to be uniform. Call with all lanes.
+DEVICE int uniform_warp_id() { return __shfl_sync(~0u, warp_id(), 0); }
 
 DEVICE void wait_and_release() {
   wait_for_previous_kernel();
@@ -64,7 +68,9 @@ DEVICE float from_key(u32 key) { return __uint_as_float(key >> 31 ? key & 0x7fff
 // 1 / sqrt(x), but NaN for an infinity: squares that overflowed must not pass as a vector of zeros.
 DEVICE float inverse_root(float x) { return rsqrtf(x) + (x - x); }
 
-DEVICE float silu(float x) { return __fdividef(x, 1 + __expf(-x)); }
+DEVICE float fast_exp(float x) { return fast_exp2(__fmul_rn(x, 1.44269504f)); }
+
+DEVICE float silu(float x) { return __fdividef(x, 1 + fast_exp(-x)); }
 
 DEVICE float4 scaled_add(float scale, float4 x, float4 y) {
   return {fmaf(scale, x.x, y.x), fmaf(scale, x.y, y.y), fmaf(scale, x.z, y.z), fmaf(scale, x.w, y.w)};

@@ -165,12 +165,8 @@ DEVICE void attend(const Args& a, int row, int position, int fresh_from, int spl
   UNROLL for (int i = 0; i < ceil_div(8, WARPS); i++) {
     own[i] = a.projections.query(row, first_query + min(i * WARPS + warp_id(), num_queries - 1));
   }
-  const Head key = rotation.key(a.projections.key(row, head)), value = a.projections.value(row, head);
   UNROLL for (int i = 0; i < ceil_div(8, WARPS); i++) {
     if (i * WARPS + warp_id() < 8) rotation.query(own[i]).template store<BF>(queries[i * WARPS + warp_id()]);
-  }
-  if (end == splits.pages && unit % OCTETS == 0 && warp_id() == WARPS - 1) {
-    a.cache.store(own_row, key), a.cache.store(own_row + PAGE, value);
   }
   __syncthreads();
 
@@ -183,11 +179,9 @@ DEVICE void attend(const Args& a, int row, int position, int fresh_from, int spl
     await_copies<STAGES - 1>();
     __syncwarp();
     NO_UNROLL for (int p = max(fresh_from, index * PAGE); p <= min(position, index * PAGE + PAGE - 1); p++) {
-      Head k = key, v = value;
-      if (p < position) {
-        k = Rotation(a.rotary, p).key(a.projections.key(row + p - position, head));
-        v = a.projections.value(row + p - position, head);
-      }
+      const Head raw = a.projections.key(row + p - position, head), v = a.projections.value(row + p - position, head);
+      const Head k = Rotation(a.rotary, p).key(raw);
+      if (p == position && unit % OCTETS == 0) a.cache.store(own_row, k), a.cache.store(own_row + PAGE, v);
       k.store_cached(page.keys[p % PAGE], page.scales + p % PAGE);
       v.store_cached(page.values[p % PAGE], page.scales + PAGE + p % PAGE);
       __syncwarp();
@@ -202,7 +196,7 @@ DEVICE void attend(const Args& a, int row, int position, int fresh_from, int spl
   __syncthreads();
 }
 
-KERNEL(32 * WARPS, 1) decode_attention(const Args a) {
+KERNEL_WITHIN(WIDTH > 128 ? 255 : 128) decode_attention(const Args a) {
   __shared__ int slots[MAX_ROWS], positions[MAX_ROWS], counts[MAX_ROWS];
   NO_UNROLL for (int row = threadIdx.x; row < a.rows.count; row += blockDim.x) {
     slots[row] = a.rows.slots[row], positions[row] = a.rows.positions[row];

@@ -13,9 +13,10 @@ constexpr int THREADS = 256, TEAMS = THREADS / (WIDTH / 4), EACH = ceil_div(MAX_
 KERNEL(THREADS, 1) decode_merge(const Args a) {
   __shared__ float4 sums[TEAMS][WIDTH / 4];
   __shared__ float tops[TEAMS], totals[TEAMS];
+  release_next_kernel();  // early: the output projection reads only its weights before it waits, and has many
   const int head = blockIdx.x, row = blockIdx.y, team = threadIdx.x / (WIDTH / 4), quad = threadIdx.x % (WIDTH / 4);
   const int count = Splits(a.positions[row]).count, first = (row * HEADS + head) * MAX_SPLITS;
-  wait_and_release();
+  wait_for_previous_kernel();
 
   float4 means[EACH], sum = {};
   float log_sums[EACH], top = -0x1p127f, total = 0;

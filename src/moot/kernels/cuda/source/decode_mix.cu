@@ -2,65 +2,71 @@
 // A block owns one tile of every expert, and its warps take turns at the groups. Each pair's result waits
 // in shared memory, so that a token's are added in the order of its choices.
 #include "decode_dot.cuh"
-#include "routing.cuh"
+#include "groups.cuh"
 #include "stream.cuh"
 
 struct Args {
   Matrix<FIRST> down;
   Input x;  // a row per pair
   Stream stream;
-  Router router;
   Shape shape;
+  Router router;
   int tokens;
 };
 
-KERNEL(32 * WARPS, 1) decode_mix(const Args a) {
+KERNEL_WITHIN(72) decode_mix(const Args a) {
   __shared__ Groups groups;
   __shared__ float weights[MAX_ROWS * TOP_K];
-  const int warps = blockDim.x / 32;
-  float2* results = reinterpret_cast<float2*>(shared_memory() + warps * a.shape.warp_bytes());  // [pair][8]
+  WarpDot dot(a.shape, a.x, a.down.weights, a.down.weights);
+  const int warps = blockDim.x / 32, even_row = lane_id() / 4 * 2;
+  float2* results = reinterpret_cast<float2*>(WarpDot::spare_memory());  // [pair][8]
+  const auto describe = [&](int group) -> Job {
+    if (group >= groups.size) return {};
+    const Groups::Members members = groups.members(group, Job::own_column());
+    return {members.expert * a.shape.tiles() + int(blockIdx.x), members.count, members.pair};
+  };
 
-  // decode_gate has published the routing, so the first weights can be on their way while it still runs.
+  // The routing is two kernels old, so the first weights can be on their way while decode_gate runs.
   groups.clear();
-  NO_UNROLL for (int pair = threadIdx.x; pair < a.tokens * TOP_K; pair += blockDim.x) {
-    groups.enter(pair, __ldcg(a.router.experts + pair));
-    weights[pair] = __ldcg(a.router.weights + pair);
-  }
-  groups.close(a.tokens, a.shape.group_tokens);
+  groups.find(a.router, a.tokens, [&](int token, int expert) {
+    const int pair = token * TOP_K + lane_id();
+    if (!a.router.chosen) {
+      const float weight = a.router.weigh(token, expert);
+      if (lane_id() < TOP_K) weights[pair] = weight;
+    } else if (lane_id() < TOP_K) {
+      weights[pair] = __ldcg(a.router.weights + pair);
+    }
+  });
+  Job job = describe(dot.warp);
+  dot.fetch_weights(job);
+  Finish even = a.down.finish(16 * job.tile + even_row), odd = a.down.finish(16 * job.tile + even_row + 1);
+  Cell cell(a.stream, 16 * blockIdx.x + threadIdx.x % 16);
 
-  WarpDot dot(a.shape, 0, a.shape.steps);
-  Groups::Members members;
-  Finish even, odd;
-  const auto fetch = [&](int group) {
-    const int tile = groups.expert(group) * a.shape.tiles() + blockIdx.x, row = 16 * tile + lane_id() / 4 * 2;
-    dot.fetch_weights(a.down.records(tile, a.shape.steps));
-    members = groups.members(group, a.shape.group_tokens);
-    even = a.down.finish(row), odd = a.down.finish(row + 1);
-  };
-  const auto cell_of = [&](int token) {
-    return Cell(a.stream, token, 16 * blockIdx.x + threadIdx.x % 16, a.shape.rows, token < a.tokens);
-  };
-  if (warp_id() < groups.size) fetch(warp_id());
   wait_and_release();
-
-  Cell cell = cell_of(threadIdx.x / 16);
-  NO_UNROLL for (int group = warp_id(); group < groups.size; group += warps) {
-    if (group >= warps) fetch(group);
-    dot.fetch_inputs(a.x.values, members.pair, members.count);
+  dot.fetch_inputs(job);
+  cell.load(a.stream, threadIdx.x / 16, threadIdx.x / 16 < a.tokens);
+  NO_UNROLL for (int group = dot.warp + warps; job.columns; group += warps) {
+    const Job next = describe(group);
     float sums[1][4];
-    dot.multiply(sums);
-    UNROLL for (int i = 0; i < 2; i++) {
-      const int column = 2 * (lane_id() % 4) + i, pair = __shfl_sync(~0u, members.pair, column);
+    dot.multiply(job, next, sums);
+    UNROLL for (int i = 0; i < (COLUMNS > 1 ? 2 : 1); i++) {
+      const int column = 2 * (lane_id() % 4) + i, pair = job.row_of(column);
       const float factor = BF16 ? 1 : rsqrtf(a.x.squares[pair * 4 * a.shape.steps]);  // from narrow
-      if (column >= members.count) continue;
-      results[8 * pair + lane_id() / 4] = {even(sums[0][i] * factor), odd(sums[0][2 + i] * factor)};
+      if (column < job.columns) results[8 * pair + lane_id() / 4] = {even(sums[0][i] * factor), odd(sums[0][2 + i] * factor)};
+    }
+    job = next;
+    if (job.columns) even = a.down.finish(16 * job.tile + even_row), odd = a.down.finish(16 * job.tile + even_row + 1);
+  }
+  if (blockIdx.x == 0 && !a.router.chosen) {
+    NO_UNROLL for (int pair = threadIdx.x; pair < a.tokens * TOP_K; pair += blockDim.x) {
+      a.router.experts[pair] = groups.expert_of[pair], a.router.weights[pair] = weights[pair];
     }
   }
   __syncthreads();
 
-  NO_UNROLL for (int first = 0; first + 2 * warp_id() < a.tokens; first += 2 * warps) {
+  NO_UNROLL for (int first = 0; first + 2 * dot.warp < a.tokens; first += 2 * warps) {
     const int token = first + threadIdx.x / 16;
-    if (first) cell = cell_of(token);
+    if (first) cell.load(a.stream, token, token < a.tokens);
     float mix = 0;
     UNROLL for (int choice = 0; choice < TOP_K; choice++) {
       const int pair = min(token, a.tokens - 1) * TOP_K + choice;

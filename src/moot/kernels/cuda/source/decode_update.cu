@@ -1,5 +1,5 @@
-// residual += scale * (x W' + bias) for generated tokens. Grid: one block for each tile and group of tokens.
-#include "decode_dot.cuh"
+// residual += scale * (x W' + bias) for generated tokens.
+#include "decode_team.cuh"
 #include "stream.cuh"
 
 struct Args {
@@ -10,19 +10,20 @@ struct Args {
   int tokens;
 };
 
-KERNEL(32 * WARPS, 1024 / (32 * WARPS)) decode_update(const Args a) {
-  const int groups = ceil_div(a.tokens, a.shape.group_tokens), tile = blockIdx.x / groups;
-  const int first = blockIdx.x % groups * a.shape.group_tokens, count = min(a.shape.group_tokens, a.tokens - first);
-  BlockDot dot(a.shape);
-  dot.fetch_weights(a.matrix.records(tile, a.shape.steps));
-  const int token = first + dot.column, row = 16 * tile + dot.row;
-  const Finish finish = a.matrix.finish(row);
+struct Row {
+  Finish finish;
+  Cell cell;
+};
 
-  wait_and_release();
-  dot.fetch_inputs(a.x.values, first + lane_id(), count);
-  Cell cell(a.stream, token, row, a.shape.rows, dot.column < count);
-  const float factor = dot.norm_factor(a.x, token, dot.column < count);
-  float sum[1] = {};
-  dot.reduce(sum, count);
-  cell.add(a.stream, finish(sum[0] * factor));
+KERNEL_WITHIN(REGISTERS) decode_update(const Args a) {
+  TeamDot dot(a.shape, a.x, a.matrix.weights, a.matrix.weights);
+  const auto before = [&](int tile) {
+    return Row{a.matrix.finish(16 * tile + dot.row), Cell(a.stream, 16 * tile + dot.row)};
+  };
+  dot.run_dense(a.tokens, before, [&](const Job& job, const Job& next, int token, Row& row) {
+    row.cell.load(a.stream, token, dot.column < job.columns);
+    float sum[1];
+    dot.reduce(job, next, sum);
+    if (dot.finishes(job)) row.cell.add(a.stream, row.finish(sum[0]));
+  });
 }

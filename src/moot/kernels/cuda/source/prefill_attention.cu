@@ -2,8 +2,11 @@
 //
 // A block takes 128 queries that share a key head, as [token][query of the group], 16 to a warp. It walks
 // the keys KEYS at a time from position 0, so a query meets the same tiles however the prompt was cut;
-// a key that it may not see changes none of its bits. While the tensor cores multiply the last tile's
-// weights by its values, the other units take the softmax of this one.
+// a key that it may not see changes none of its bits.
+//
+// In turn j, the tensor cores score the keys of tile j and weigh the values of tile j - 1; then comes the
+// softmax of tile j. The block's two halves meet at opposite points of that cycle, so that one has the
+// tensor cores while the other takes its softmax.
 #include "heads.cuh"
 #include "panels.cuh"
 
@@ -19,17 +22,30 @@ struct Args {
 constexpr int WARPS = 8, PANEL_BYTES = 128 * KEYS, TILE_BYTES = PANEL_BYTES * WIDTH / 64;
 constexpr int WARP_KEYS = KEYS / WARPS;  // that a warp copies, all from one page
 
-DEVICE char* keys_of(int tile) { return shared_memory() + (tile & 1) * TILE_BYTES; }
-DEVICE char* values_of(int tile) { return shared_memory() + (2 + (tile & 1)) * TILE_BYTES; }
+// Three stages, each with the operands of one turn.
+DEVICE char* keys_in(int stage) { return shared_memory() + 2 * stage * TILE_BYTES; }
+DEVICE char* values_in(int stage) { return keys_in(stage) + TILE_BYTES; }
 
 // Copies this warp's rows of a tile; from `valid` on, as zeros.
 DEVICE void fetch(char* tile, const char* rows, int valid) {
   constexpr int CHUNKS = WIDTH / 8;
-  UNROLL for (int i = 0; i < WARP_KEYS * CHUNKS; i += 32) {
-    const int row = (i + lane_id()) / CHUNKS, chunk = lane_id() % CHUNKS;
-    char* to = tile + chunk / 8 * PANEL_BYTES + panel_offset(warp_id() * WARP_KEYS + row, chunk % 8);
-    copy16_or_zero(to, rows + 16 * (i + lane_id()), row < valid);
+  const auto place = [&](int i) {
+    const int row = warp_id() * WARP_KEYS % 8 + (i + lane_id()) / CHUNKS, chunk = lane_id() % CHUNKS;
+    return tile + warp_id() * WARP_KEYS / 8 * 1024 + chunk / 8 * PANEL_BYTES + panel_offset(row, chunk % 8);
+  };
+  rows += 16 * lane_id();
+  if (valid >= WARP_KEYS) {
+    UNROLL for (int i = 0; i < WARP_KEYS * CHUNKS; i += 32) copy16(place(i), rows + 16 * i);
+  } else {
+    NO_UNROLL for (int i = 0; i < WARP_KEYS * CHUNKS; i += 32) copy16_or_zero(place(i), rows + 16 * i, (i + lane_id()) / CHUNKS < valid);
   }
+}
+
+template <int PENDING>
+DEVICE void meet() {
+  await_copies<PENDING>();
+  fence_async_units();
+  team_barrier<32 * WARPS>(0);
 }
 
 // A lane's part of two queries: rows g and g + 8 of the warp's 16.
@@ -71,21 +87,14 @@ KERNEL(32 * WARPS, 1) prefill_attention(const Args a) {
   const auto rows_in = [&](int page) {
     return a.cache + (Cache::first_row(page, head) + first_key(0) % PAGE) * (2 * WIDTH);
   };
-  int page = page_of(0), next_page = page_of(1);
-  fetch(keys_of(0), rows_in(page), num_keys - first_key(0));
-  commit_copies();
-  // The buffers that this fills were last read during the tile before.
-  const auto fetch_during = [&](int tile) {
-    if (tile + 1 < tiles) fetch(keys_of(tile + 1), rows_in(next_page), num_keys - first_key(tile + 1));
-    fetch(values_of(tile), rows_in(page) + PAGE * 2 * WIDTH, num_keys - first_key(tile));
+  int last_page = 0, page = page_of(0);
+  const auto fetch_turn = [&](int turn, int stage) {
+    if (turn < tiles) fetch(keys_in(stage), rows_in(page), num_keys - first_key(turn));
+    if (turn > 0 && turn <= tiles) fetch(values_in(stage), rows_in(last_page) + PAGE * 2 * WIDTH, num_keys - first_key(turn - 1));
     commit_copies();
-    page = next_page, next_page = page_of(tile + 2);
+    last_page = page, page = page_of(turn + 1);
   };
-  const auto await_tiles = [] {
-    await_copies<0>();
-    fence_async_units();
-    __syncthreads();
-  };
+  NO_UNROLL for (int turn = 0; turn < 2; turn++) fetch_turn(turn, turn);
 
   u32 q[WIDTH / 16][4], weights[KEYS / 16][4];
   int positions[2];
@@ -98,63 +107,50 @@ KERNEL(32 * WARPS, 1) prefill_attention(const Args a) {
   float scores[1][KEYS / 2], out[WIDTH / 2] = {};
   Softmax softmax;
 
-  const auto start_scores = [&](int tile) {
-    begin_products();
-    UNROLL for (int k = 0; k < WIDTH / 16; k++) {
-      times_rows<KEYS, 1>(scores, q + k, keys_of(tile) + k / 4 * PANEL_BYTES, k % 4, k > 0);
-    }
-    commit_products();
-  };
-  const auto start_values = [&](int tile) {
+  const auto multiply = [&](int stage, bool with_keys, bool with_values) {
     constexpr int N = WIDTH < 128 ? WIDTH : 128;
+    pin(q), pin(out);
     begin_products();
-    UNROLL for (int k = 0; k < KEYS / 16; k++) {
+    UNROLL for (int k = 0; with_keys && k < WIDTH / 16; k++) {
+      times_rows<KEYS, 1>(scores, q + k, keys_in(stage) + k / 4 * PANEL_BYTES, k % 4, k > 0);
+    }
+    UNROLL for (int k = 0; with_values && k < KEYS / 16; k++) {
       UNROLL for (int column = 0; column < WIDTH; column += N) {
-        times_columns<N>(out + column / 2, weights[k], values_of(tile) + column / 64 * PANEL_BYTES, PANEL_BYTES, k);
+        times_columns<N>(out + column / 2, weights[k], values_in(stage) + column / 64 * PANEL_BYTES, PANEL_BYTES, k);
       }
     }
     commit_products();
+    await_products<0>();
+    pin(scores), pin(out);
   };
   const auto weigh = [&](int tile) {
-    pin(scores);
     if (tile >= open_tiles) {
       UNROLL for (int i = 0; i < KEYS / 2; i++) {
         if (8 * (i / 4) + i % 2 > positions[i / 2 % 2] - tile * KEYS - 2 * t) scores[0][i] = -INF;
       }
     }
     softmax.add(scores[0], a.score_scale);
-  };
-  // Kept apart from the softmax by the loop's branch, or the assembler would move this wait ahead of it.
-  const auto prepare_values = [&] {
-    await_products<0>();
-    pin(out);
-    UNROLL for (int i = 0; i < WIDTH / 2; i++) out[i] *= softmax.decay[i / 2 % 2];
-    pin(out);
     UNROLL for (int i = 0; i < KEYS / 4; i++) weights[i / 4][i % 4] = to_pair<BF16>(scores[0][2 * i], scores[0][2 * i + 1]);
     pin(weights);
+    if (__ballot_sync(~0u, softmax.decay[0] != 1 || softmax.decay[1] != 1)) {
+      UNROLL for (int i = 0; i < WIDTH / 2; i++) out[i] *= softmax.decay[i / 2 % 2];
+    }
   };
 
-  await_tiles();
-  pin(q);
-  start_scores(0);
-  fetch_during(0);
-  await_products<0>();
-  weigh(0);
-  NO_UNROLL for (int tile = 1; tile < tiles; tile++) {
-    prepare_values();
-    await_tiles();
-    start_scores(tile);
-    start_values(tile - 1);
-    fetch_during(tile);
-    await_products<1>();
+  const bool leads = uniform_warp_id() < WARPS / 2;
+  meet<1>();
+  multiply(0, true, false);
+  int stage = 0;
+  NO_UNROLL for (int tile = 0;;) {
+    if (!leads) meet<0>();
+    fetch_turn(tile + 2, stage ? stage - 1 : 2);
     weigh(tile);
-    pin(scores);
+    if (leads) meet<1>();
+    stage = stage == 2 ? 0 : stage + 1;
+    if (++tile == tiles) break;
+    multiply(stage, true, true);
   }
-  prepare_values();
-  await_tiles();
-  start_values(tiles - 1);
-  await_products<0>();
-  pin(out);
+  multiply(stage, false, true);
 
   UNROLL for (int r = 0; r < 2; r++) {
     const int query = own_query + 8 * r;

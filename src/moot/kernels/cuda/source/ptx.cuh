@@ -40,6 +40,23 @@ DEVICE void copy16(void* to, const void* from) {
 #endif
 }
 
+// The same, or nothing. SHARED data goes through L1, since other warps of the SM want it too.
+template <bool SHARED>
+DEVICE void copy16_if(bool copy, void* to, const void* from) {
+#if ARCH >= 80
+#define COPY_IF(level)                                                                                  \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async." level ".shared.global [%0], [%1], 16;}" \
+               ::"r"(shared_address(to)), "l"(from), "r"(int(copy)) : "memory")
+  if constexpr (SHARED) {
+    COPY_IF("ca");
+  } else {
+    COPY_IF("cg");
+  }
+#else
+  if (copy) copy16(to, from);
+#endif
+}
+
 // The same, or 16 zero bytes without reading anything.
 DEVICE void copy16_or_zero(void* to, const void* from, bool copy) {
 #if ARCH >= 80
@@ -65,42 +82,16 @@ DEVICE void await_copies() {
 #endif
 }
 
-#if ARCH >= 90
-// The copy engine. A barrier in shared memory counts its bytes, and flips when one thread has arrived
-// and all the bytes that it announced have landed.
-DEVICE void init_barrier(u64* barrier) {
-  asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(shared_address(barrier)) : "memory");
-}
-
-DEVICE void arrive_expecting(u64* barrier, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
-}
-
-DEVICE void bulk_copy(void* to, const void* from, int bytes, u64* barrier) {
-#ifdef X_EVICT
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
-               "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(0x12F0000000000000)
-               : "memory");
-#else
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared_address(to)),
-               "l"(from), "r"(bytes), "r"(shared_address(barrier))
-               : "memory");
-#endif
-}
-
-DEVICE void await_barrier(u64* barrier, int phase) {
-  asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again;}" ::"r"(shared_address(barrier)),
-               "r"(phase)
-               : "memory");
-}
-#endif
-
-// Orders this thread's accesses to shared memory with those of the copy engine and of wgmma.
+// Makes this thread's finished copies visible to wgmma.
 DEVICE void fence_async_units() {
-#if ARCH >= 90 && !defined(X_NOFENCE)
+#if ARCH == 90
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
 }
+
+// As `__syncthreads` for one of the block's teams, whose warps may reach it from different places.
+template <int THREADS>
+DEVICE void team_barrier(int team) { asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "n"(THREADS) : "memory"); }
 
 // A "pair" is two 16-bit floats in one word: bfloat16 if BF, else float16.
 template <bool BF>

@@ -6,16 +6,16 @@ struct Args {
   Router router;
   int* counts;  // [EXPERTS][COUNT_STRIDE], zeroed; or null
   int* lists;   // [EXPERTS][tokens]
-  int tokens, renormalize;
+  int tokens;
 };
 
 KERNEL(128, 1) route(const Args a) {
   wait_and_release();
   const int token = 4 * blockIdx.x + warp_id(), pair = token * TOP_K + lane_id();
   if (token >= a.tokens) return;
-  const Choice choice = choose_experts(a.router.logits + token * EXPERTS, a.renormalize);
+  const int expert = a.router.choose(token);
+  const float weight = a.router.weigh(token, expert);
   if (lane_id() >= TOP_K) return;
-  a.router.experts[pair] = choice.expert;
-  a.router.weights[pair] = choice.weight;
-  if (a.counts) a.lists[choice.expert * a.tokens + atomicAdd(a.counts + choice.expert * COUNT_STRIDE, 1)] = pair;
+  a.router.experts[pair] = expert, a.router.weights[pair] = weight;
+  if (a.counts) a.lists[expert * a.tokens + atomicAdd(a.counts + expert * COUNT_STRIDE, 1)] = pair;
 }

@@ -1,0 +1,119 @@
+"""What a client of `moot serve` sees of `coder-nvfp4`: streaming, a grammar, a long chat, and stalls.
+
+    python benchmarks/serving.py --tokenizer Qwen/Qwen3-Coder-30B-A3B-Instruct
+
+The arguments go to `moot serve`. They must lend the dummy weights Qwen3-Coder's tokenizer and template.
+"""
+
+import json
+import socket
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+from urllib.error import URLError
+from urllib.request import Request, urlopen
+
+from moot.bench.remote import RemoteServer
+from moot.bench.rows import NEW_TOKENS, Row
+from moot.cli.bench import GREEDY, SAMPLED
+
+HERE = Path(__file__).parent
+MODEL, PROSE = str(HERE / "models" / "coder-nvfp4"), (HERE / "prose.txt").read_text()
+WRITE_FILE = {
+    "name": "write_file",
+    "parameters": {"type": "object", "properties": {"content": {"type": "string"}}, "required": ["content"]},
+}
+
+
+class Client:
+    def __init__(self, url: str) -> None:
+        self.url = url
+
+    def events(self, path: str, **body: Any) -> Iterator[tuple[float, dict[str, Any]]]:
+        """Each with the time of its arrival."""
+        body |= {"model": MODEL, "stream": True, "stream_options": {"include_usage": True}, **SAMPLED}
+        request = Request(self.url + path, json.dumps(body).encode(), {"Content-Type": "application/json"})
+        with urlopen(request) as response:
+            for line in response:
+                if line.startswith(b"data: {"):
+                    yield time.perf_counter(), json.loads(line[6:])
+
+    def chat(self, texts: list[str], max_tokens: int, **body: Any) -> tuple[float, dict[str, Any]]:
+        """Seconds to the end of the reply, and its usage."""
+        roles = ("user", "assistant")
+        messages = [{"role": roles[index % 2], "content": text} for index, text in enumerate(texts)]
+        start = time.perf_counter()
+        *_, (end, last) = self.events(
+            "/v1/chat/completions", messages=messages, max_tokens=max_tokens, **body
+        )
+        assert last["usage"]["completion_tokens"] == max_tokens, last
+        return end - start, last["usage"]
+
+
+def grammar_speed(client: Client) -> float:
+    """Random weights never close the argument that the grammar opens, so every token is masked."""
+    call = {"tools": [{"type": "function", "function": WRITE_FILE}], "tool_choice": "required"}
+    texts = [PROSE[:3600]]
+    print(f"the call's prompt has {client.chat(texts, 32, **call)[1]['prompt_tokens']} tokens")
+    runs = (
+        client.chat(texts, 1 + NEW_TOKENS, **call)[0] - client.chat(texts, 1, **call)[0] for _ in range(3)
+    )
+    return NEW_TOKENS / statistics.median(runs)
+
+
+def longest_stall(client: Client, texts: list[str]) -> float:
+    """Between two tokens of one stream, while another request's prompt is computed."""
+    prefill, times = threading.Thread(target=client.chat, args=(texts, 1)), []
+    for arrival, _ in client.events("/v1/completions", prompt=[0], max_tokens=20000, ignore_eos=True):
+        times.append(arrival)
+        if len(times) == 1:
+            prefill.start()
+        elif not prefill.is_alive():
+            break
+    return max(later - earlier for earlier, later in pairwise(times))
+
+
+def measure(client: Client) -> None:
+    row = Row.parse("decode 1x1024")
+    for name, sampling in {"greedy": GREEDY, "sampled": SAMPLED}.items():
+        server = RemoteServer(client.url, MODEL, sampling)
+        row.warm_up(server)
+        print(f"{row}, streamed and {name}: {row.measure(server):.0f} tokens/s")
+    print(f"inside a constrained call, sampled: {grammar_speed(client):.0f} tokens/s")
+
+    texts = [f"Part {index}. {PROSE[:4700]}" for index in range(95)]
+    print(f"longest stall during a long prefill: {longest_stall(client, texts):.2f} s")
+    for turn in range(3):
+        texts += ["Go on.", f"Turn {turn}. {PROSE[:2300]}"]
+        seconds, usage = client.chat(texts, 1)
+        cached = usage["prompt_tokens_details"]["cached_tokens"]
+        print(
+            f"{cached} cached and {usage['prompt_tokens'] - cached} new tokens: first token in {seconds:.2f} s"
+        )
+
+
+def main() -> None:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "moot", "serve", MODEL, "--load-format", "dummy", "--port", str(port)]
+    with subprocess.Popen([*command, *sys.argv[1:]]) as server:
+        try:
+            while server.poll() is None:
+                try:
+                    urlopen(f"http://127.0.0.1:{port}/health").close()
+                    break
+                except (URLError, ConnectionError):
+                    time.sleep(0.1)
+            measure(Client(f"http://127.0.0.1:{port}"))
+        finally:
+            server.terminate()
+
+
+if __name__ == "__main__":
+    main()

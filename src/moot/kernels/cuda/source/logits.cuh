@@ -1,0 +1,61 @@
+// A row of logits with its slot's bias, penalties and mask applied, as reference/sampling.py defines them.
+// The vocabulary is cut into RUNS runs of consecutive tokens, one for each thread of sample_pick.
+#pragma once
+#include "common.cuh"
+
+constexpr int RUNS = 1024;
+
+struct Settings {
+  float temperature, top_k, top_p, min_p, presence, frequency, repetition, adjusts;
+};
+
+struct __align__(8) Candidate {
+  float score;
+  int token;
+
+  // Orders by score, then toward the lower token.
+  DEVICE u64 rank() const { return u64(to_key(score)) << 32 | ~u32(token); }
+  static DEVICE Candidate of_rank(u64 rank) { return {from_key(rank >> 32), int(~u32(rank))}; }
+};
+
+struct Logits {
+  const float* raw;
+  const Settings* settings;
+  const float* bias;
+  int* seen;
+  const u8* masks;  // or null
+  const int* slots;
+  Candidate* leaders;  // [rows][RUNS]: each run's best, or token -1 if a raw logit in it is not finite
+  int vocab, run_length;
+
+  // Over a warp: calls `visit(token, logit)` for each allowed token of a run. False if a lane meets a raw
+  // logit that is not finite.
+  template <class Visit>
+  DEVICE bool for_each(u64 row, const Settings& s, int run, Visit visit) const {
+    constexpr int AT_ONCE = 5;  // a run of a vocabulary of 160,000
+    const int end = min(vocab, (run + 1) * run_length);
+    const u64 slot = slots[row];
+    bool finite = true;
+    NO_UNROLL for (int start = run * run_length + lane_id(); start < end; start += 32 * AT_ONCE) {
+      float values[AT_ONCE], offsets[AT_ONCE];
+      int counts[AT_ONCE], allowed[AT_ONCE];
+      UNROLL for (int i = 0; i < AT_ONCE; i++) {
+        const int token = min(start + 32 * i, end - 1);
+        values[i] = raw[row * vocab + token];
+        offsets[i] = s.adjusts ? bias[slot * vocab + token] : 0;
+        counts[i] = s.adjusts ? seen[slot * vocab + token] : 0;
+        allowed[i] = masks ? masks[row * ceil_div(vocab, 8) + token / 8] : 255;
+      }
+      UNROLL for (int i = 0; i < AT_ONCE; i++) {
+        finite &= fabsf(values[i]) < INF;
+        float logit = values[i] + offsets[i];
+        if (counts[i]) {
+          logit = logit > 0 ? logit / s.repetition : __fmul_rn(logit, s.repetition);
+          logit = fmaf(-s.frequency, counts[i] / 2, logit) - (counts[i] > 1 ? s.presence : 0);
+        }
+        if (start + 32 * i < end && allowed[i] >> start % 8 & 1) visit(start + 32 * i, logit);
+      }
+    }
+    return finite;
+  }
+};

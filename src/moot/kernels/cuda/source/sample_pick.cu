@@ -1,0 +1,127 @@
+// Picks a token for each row, a block per row, as reference/sampling.py defines it.
+//
+// Nothing is sorted. The runs' leaders give a cheap bound, the tokens above it are listed, and each
+// filter's threshold is then found bit by bit over that list. Its order varies from launch to launch, so
+// all that is summed over it is integers.
+#include "logits.cuh"
+
+struct Args {
+  Logits logits;
+  const u64* keys;
+  const int* positions;
+  int *token_table, *picks;
+  Candidate* lists;  // [rows][vocab]
+  int max_length;
+};
+
+template <bool MAXIMUM>
+DEVICE u64 block_reduce(u64 x) {
+  __shared__ u64 parts[RUNS / 32];
+  x = MAXIMUM ? warp_max(x) : warp_sum(x);
+  __syncthreads();
+  if (lane_id() == 0) parts[warp_id()] = x;
+  __syncthreads();
+  return MAXIMUM ? warp_max(parts[lane_id()]) : warp_sum(parts[lane_id()]);
+}
+
+// The highest threshold at which `enough` still holds, to `bits` bits.
+template <class Test>
+DEVICE float highest(Test enough, int bits = 32) {
+  u32 key = 0;
+  NO_UNROLL for (int i = 0; i < bits; i++) key |= enough(key | 1u << 31 >> i) ? 1u << 31 >> i : 0;
+  return key > to_key(-INF) ? from_key(key) : -INF;
+}
+
+DEVICE u64 mass(float score) { return u64(__expf(score) * 0x1p40f); }
+
+DEVICE float gumbel(u64 key, int position, int token) {
+  u64 z = key + ((u64(position) << 32) + token) * 0x9e3779b97f4a7c15;
+  z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
+  z = (z ^ z >> 27) * 0x94d049bb133111eb;
+  return -logf(-log1pf(-fminf(float(z >> 24 | 1) * 0x1p-40f, 1 - 0x1p-24f)));
+}
+
+// The candidates that may survive the filters.
+struct List {
+  Candidate* items;
+  int size;
+
+  // The highest score such that the items that reach it add up to `needed`, by number or by mass.
+  DEVICE float threshold(u64 needed, bool by_mass) const {
+    if (size > 64) return highest([&](u32 bound) { return sum_from(bound, by_mass) >= needed; });
+    u64 key = 0;  // few enough for each warp to try a score or two
+    NO_UNROLL for (int i = warp_id(); i < size; i += RUNS / 32) {
+      const u32 bound = to_key(items[i].score);
+      if (warp_sum(own_sum(bound, by_mass, lane_id(), 32)) >= needed) key = max(key, u64(bound));
+    }
+    key = block_reduce<true>(key);
+    return key ? from_key(key) : -INF;
+  }
+
+  DEVICE u64 sum_from(u32 bound, bool by_mass) const { return block_reduce<false>(own_sum(bound, by_mass, threadIdx.x, RUNS)); }
+
+  DEVICE u64 own_sum(u32 bound, bool by_mass, int first, int stride) const {
+    u64 sum = 0;
+    for (int i = first; i < size; i += stride) sum += to_key(items[i].score) < bound ? 0 : by_mass ? mass(items[i].score) : 1;
+    return sum;
+  }
+};
+
+// `own` is the best logit of the thread's run.
+DEVICE int draw(const Args& a, const Settings& s, int slot, float own, float largest) {
+  __shared__ int size;
+  const int vocab = a.logits.vocab, top_k = s.top_k > 0 && s.top_k < vocab ? s.top_k : 0;
+  const auto score_of = [&](float logit) { return (logit - largest) / s.temperature; };
+  if (threadIdx.x == 0) size = 0;
+  __syncthreads();
+
+  // At least k tokens reach the k-th best of the leaders. Without top-k, tokens so unlikely that a whole
+  // vocabulary of them would fit outside the nucleus only count toward the total.
+  float floor = s.min_p > 0 ? logf(s.min_p) : -INF;
+  const u32 own_key = to_key(score_of(own));
+  if (top_k && top_k <= RUNS) {
+    floor = fmaxf(floor, highest([&](u32 bound) { return __syncthreads_count(own_key >= bound) >= top_k; }, 16));
+  }
+  const float negligible = !top_k && s.top_p < 1 ? logf((1 - s.top_p) / vocab) - 1 : -INF;
+  Candidate* items = a.lists + u64(blockIdx.x) * vocab;
+  u64 unlisted = 0;
+  for (u32 runs = __ballot_sync(~0u, own > -INF && own_key >= to_key(floor)); runs; runs &= runs - 1) {
+    a.logits.for_each(blockIdx.x, s, 32 * warp_id() + __ffs(runs) - 1, [&](int token, float logit) {
+      const float score = score_of(logit);
+      if (score >= floor && score < negligible) unlisted += mass(score);
+      if (score >= floor && score >= negligible) items[atomicAdd(&size, 1)] = {score, token};
+    });
+  }
+  __syncthreads();
+
+  const List list = {items, size};
+  if (top_k && size > top_k) floor = list.threshold(top_k, false);
+  if (s.top_p < 1) {
+    const u64 total = block_reduce<false>(list.own_sum(to_key(floor), true, threadIdx.x, RUNS) + unlisted);
+    floor = fmaxf(floor, list.threshold(max(u64(double(total) * s.top_p), 1ull), true));
+  }
+  u64 best = 0;
+  NO_UNROLL for (int i = threadIdx.x; i < size; i += RUNS) {
+    const Candidate item = items[i];
+    if (item.score < floor) continue;
+    best = max(best, Candidate{item.score + gumbel(a.keys[slot], a.positions[blockIdx.x], item.token), item.token}.rank());
+  }
+  return Candidate::of_rank(block_reduce<true>(best)).token;
+}
+
+KERNEL(RUNS, 1) sample_pick(const Args a) {
+  wait_and_release();
+  const int slot = a.logits.slots[blockIdx.x];
+  const Settings s = a.logits.settings[slot];
+  const Candidate own = a.logits.leaders[blockIdx.x * RUNS + threadIdx.x];
+  const Candidate best = Candidate::of_rank(block_reduce<true>(own.rank()));
+  int pick = -1;
+  if (__syncthreads_count(own.token < 0) == 0 && best.score > -INF) {
+    pick = s.temperature == 0 ? best.token : draw(a, s, slot, own.score, best.score);
+  }
+  if (threadIdx.x == 0) {
+    a.picks[blockIdx.x] = pick;
+    a.token_table[u64(slot) * a.max_length + a.positions[blockIdx.x] + 1] = max(pick, 0);
+    atomicAdd(a.logits.seen + u64(slot) * a.logits.vocab + max(pick, 0), 2);
+  }
+}

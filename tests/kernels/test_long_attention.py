@@ -1,0 +1,34 @@
+"""Attention at 131,072 tokens, where rounding in a sum or an angle would show. It needs a GPU's speed."""
+
+import pytest
+import torch
+
+from moot.kernels.records import Role
+from moot.kernels.reference import ReferenceKernels
+from moot.kernels.reference.attention import store
+from tests.kernels.harness import Sequences, attention_spec, make_batch, random_qkv
+from tests.support.cards import gpu_kernels
+
+LENGTH, CHUNK = 131072, 8192
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fp8", [False, True])
+def test_the_last_tokens_match_the_reference(fp8):
+    spec = attention_spec(8, 1, 128)
+    qkv = random_qkv(spec, LENGTH)
+    qkv[:, :512] *= 3  # half of the heads look at a few keys, and half at all of them
+    tail = [(Role.PROMPT, (0, LENGTH - 40, 36)), (Role.GENERATED, (0, LENGTH - 4, 4))]
+
+    fast = Sequences(gpu_kernels("cuda", torch.bfloat16), spec, [qkv], fp8)
+    for start in range(0, LENGTH - 40, CHUNK):
+        fast.attend(Role.PROMPT, (0, start, min(CHUNK, LENGTH - 40 - start)))
+    slow = Sequences(ReferenceKernels("cuda"), spec, [qkv], fp8)
+    whole = make_batch(Role.PROMPT, [(0, 0, LENGTH)], slow.tokens, slow.pages)
+    store(qkv.cuda(), slow.spec, slow.cache, whole)
+
+    for role, piece in tail:
+        actual, expected = (each.attend(role, piece).unflatten(1, (2, 512)) for each in (fast, slow))
+        errors = (actual - expected).norm(dim=(0, 2)) / expected.norm(dim=(0, 2))
+        print(f"fp8={fp8} {role.name}: relative errors {errors.tolist()}")
+        assert errors.max() < 1e-2
