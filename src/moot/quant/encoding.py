@@ -21,6 +21,10 @@ class Code(Enum):
     E2M1 = "e2m1"
     INT = "int"
     """Two's complement, of 2 to 8 bits."""
+    UINT = "uint"
+    """Unsigned, of 2 to 8 bits. It always has offsets, and nothing else does."""
+    TABLE = "table"
+    """Four bits that index `Encoding.table`."""
 
 
 PLAIN_CODES = {torch.float32: Code.F32, torch.float16: Code.F16, torch.bfloat16: Code.BF16}
@@ -39,6 +43,10 @@ class Encoding:
     super_size: int | None = None
     """Two-level scales: columns over which one float16 multiplies the group scales, and one the offsets."""
     has_offset: bool = False
+    small_levels: bool = False
+    """Under two-level scales: every group scale and offset is from 0 to 15, so the two can share a byte."""
+    table: tuple[int, ...] = ()
+    """Sixteen values from -128 to 127."""
 
     @classmethod
     def plain(cls, dtype: torch.dtype) -> "Encoding":

@@ -26,11 +26,13 @@ class QuantTensor:
     tensor_scale: Tensor | None = None
     """float32 [1], or [N] where rows differ: per channel, or after joining projections."""
     group_offset: Tensor | None = None
-    """Shaped like `group_scale`. float32, or int8 under two-level scales."""
+    """Shaped like `group_scale`. float32 or float16, or int8 under two-level scales."""
     super_scale: Tensor | None = None
     """float16 [N, ceil(K / super_size)]: multiplies `group_scale`."""
     super_offset: Tensor | None = None
     """Shaped like `super_scale`: multiplies `group_offset`."""
+    column_order: Tensor | None = None
+    """int32 [K], for act-order: stored column j, in all of the above, multiplies input `column_order[j]`."""
 
     @classmethod
     def plain(cls, values: Tensor) -> "QuantTensor":
@@ -107,6 +109,9 @@ class QuantTensor:
             values = values * self.tensor_scale[..., None]
         if self.group_offset is not None:
             values = values - self._spread(self.group_offset, self.super_offset)
+        if self.column_order is not None:
+            order = self.column_order.long()[..., None, :].expand_as(values)
+            values = torch.empty_like(values).scatter_(-1, order, values)
         return values
 
     def _decode(self) -> Tensor:
@@ -120,6 +125,11 @@ class QuantTensor:
             case Code.INT:
                 raised = unpack_bits(self.codes, bits, columns) << (8 - bits)
                 return (raised.view(torch.int8) >> (8 - bits)).float()
+            case Code.UINT:
+                return unpack_bits(self.codes, bits, columns).float()
+            case Code.TABLE:
+                table = torch.tensor(self.encoding.table, dtype=torch.float32, device=self.codes.device)
+                return table[unpack_bits(self.codes, bits, columns).int()]
             case _:
                 return self.codes.float()
 
