@@ -13,12 +13,12 @@ from torch import Tensor
 from moot.core.config import PAGE_TOKENS
 from moot.kernels.base import Kernels
 from moot.kernels.records import Activations, AttentionSpec, Batch, KVCache, Matrix, Norm, Role, Span, Update
-from moot.quant import Code, Encoding, QuantTensor
-from moot.quant.encoding import FP8, NVFP4, Q8_0
+from moot.quant import Code, Encoding, QuantTensor, blocks
+from moot.quant.encoding import FP8, NVFP4, Q8_0, ceil_div
 
 EPS = 1e-6
 
-ENCODINGS = {
+BASIC = {
     "f32": Encoding.plain(torch.float32),
     "f16": Encoding.plain(torch.float16),
     "bf16": Encoding.plain(torch.bfloat16),
@@ -29,6 +29,28 @@ ENCODINGS = {
     "fp8-1x16-f16": Encoding(Code.E4M3, 8, 16, torch.float16),
     "q8_0": Q8_0,
 }
+GGUF_BITS = {
+    "q4_0": 4.5, "q4_1": 5, "q5_0": 5.5, "q5_1": 6, "q8_0": 8.5,
+    "q2_k": 2.625, "q3_k": 3.4375, "q4_k": 4.5, "q5_k": 5.5, "q6_k": 6.5625,
+    "iq4_nl": 4.5, "iq4_xs": 4.25, "mxfp4": 4.25,
+}  # fmt: skip
+"""What a weight takes in a GGUF file."""
+WHOLE_ROW = 4096
+ENCODINGS = {
+    **BASIC,
+    **{name: getattr(blocks, name.upper()) for name in GGUF_BITS if name not in BASIC},
+    "mxfp8": Encoding(Code.E4M3, 8, 32, torch.float8_e8m0fnu),
+    "int2-16-f32": Encoding(Code.INT, 2, 16, torch.float32),
+    "int4-row-bf16": Encoding(Code.INT, 4, WHOLE_ROW, torch.bfloat16),
+    "uint3-48-bf16": Encoding(Code.UINT, 3, 48, torch.bfloat16, has_offset=True),
+    "uint4-128-f16": Encoding(Code.UINT, 4, 128, torch.float16, has_offset=True),
+    "uint6-256-f32": Encoding(Code.UINT, 6, 256, torch.float32, has_offset=True),
+    "uint8-row-f16": Encoding(Code.UINT, 8, WHOLE_ROW, torch.float16, has_offset=True),
+}
+AWQ = "uint4-128-f16"
+REPRESENTATIVE = [*BASIC, "q4_k", "q6_k", AWQ]
+"""These go through every operation. The emulator compiles each pair, so the others take only a few."""
+HALF_OFFSETS = ("q4_1", "q5_1")
 PLAIN_DTYPES = {Code.F32: torch.float32, Code.F16: torch.float16, Code.BF16: torch.bfloat16}
 
 
@@ -41,31 +63,74 @@ def moved(value, device: torch.device):
     return value
 
 
-def random_weight(name: str, *shape: int, per_row: bool = False) -> QuantTensor:
-    """Weights that keep activations near 1, with every finite code and scales of both signs."""
+def random_weight(name: str, *shape: int, per_row: bool = False, act_order: bool = False) -> QuantTensor:
+    """Weights around zero that keep activations near 1, with every finite code and scales of both signs."""
     encoding = ENCODINGS[name]
     *experts, rows, columns = shape
     if encoding.is_plain:
         weight = QuantTensor.plain((torch.randn(shape) / columns**0.5).to(PLAIN_DTYPES[encoding.code]))
-        return (
-            dataclasses.replace(weight, tensor_scale=torch.rand(*experts, rows) + 0.5) if per_row else weight
-        )
-
-    codes = torch.randint(256, (*experts, rows, math.ceil(columns * encoding.bits / 8)), dtype=torch.uint8)
-    if encoding.code is Code.E4M3:
-        codes[codes & 0x7F == 0x7F] = 0
-    size = 1 / ({Code.E2M1: 3, Code.E4M3: 100, Code.INT: 74}[encoding.code] * columns**0.5)
-    group_scale = None
-    if encoding.group_size:
-        groups = (*experts, math.ceil(rows / encoding.group_rows), math.ceil(columns / encoding.group_size))
-        group_scale = (torch.rand(groups) + 0.5) * (torch.randint(2, groups) * 2 - 1)
-        if encoding not in (NVFP4, FP8):
-            group_scale, size = group_scale * size, 1
-        group_scale = group_scale.to(encoding.scale_dtype)
-    tensor_scale = None
+        size = 1.0
+    else:
+        codes = torch.randint(256, (*experts, rows, ceil_div(columns * encoding.bits, 8)), dtype=torch.uint8)
+        if encoding.code is Code.E4M3:
+            codes[codes & 0x7F == 0x7F] = 0
+        spreads = {Code.E2M1: 3, Code.E4M3: 100, Code.TABLE: 70}
+        size = 1 / (spreads.get(encoding.code, 2**encoding.bits / 12**0.5) * columns**0.5)
+        weight = QuantTensor(encoding, shape, codes)
+        if encoding.super_size:
+            weight, size = _with_two_level_scales(weight, size), 1
+        elif encoding == NVFP4:
+            weight = _with_flat_scales(weight, 1)
+        elif encoding.group_size:
+            offset_dtype = torch.float16 if name in HALF_OFFSETS else torch.float32
+            weight, size = _with_flat_scales(weight, size, offset_dtype), 1
     if per_row or size != 1:
-        tensor_scale = (torch.rand(*experts, rows if per_row else 1) + 0.5) * size
-    return QuantTensor(encoding, shape, codes, group_scale, tensor_scale)
+        tensor_scale = _near_one(*experts, rows if per_row else 1) * size
+        weight = dataclasses.replace(weight, tensor_scale=tensor_scale)
+    if act_order:
+        weight = dataclasses.replace(weight, column_order=torch.rand(*experts, columns).argsort().int())
+    return weight
+
+
+def _near_one(*shape: int) -> Tensor:
+    return torch.rand(shape) + 0.5
+
+
+def _signs(*shape: int) -> Tensor:
+    return torch.randint(2, shape) * 2 - 1
+
+
+def _grid(weight: QuantTensor, width: int) -> tuple[int, ...]:
+    *experts, rows, columns = weight.shape
+    return (*experts, ceil_div(rows, weight.encoding.group_rows), ceil_div(columns, width))
+
+
+def _zero_points(encoding: Encoding, *shape: int) -> Tensor:
+    """Within a tenth of the middle code."""
+    return (2**encoding.bits - 1) / 2 * (0.9 + torch.rand(shape) / 5)
+
+
+def _with_flat_scales(weight: QuantTensor, size: float, offset_dtype=torch.float32) -> QuantTensor:
+    encoding = weight.encoding
+    groups = _grid(weight, encoding.group_size)
+    scale = _near_one(*groups) * _signs(*groups) * size
+    scale = (scale.abs() if encoding.scale_dtype is torch.float8_e8m0fnu else scale).to(encoding.scale_dtype)
+    offset = (scale * _zero_points(encoding, *groups)).to(offset_dtype) if encoding.has_offset else None
+    return dataclasses.replace(weight, group_scale=scale, group_offset=offset)
+
+
+def _with_two_level_scales(weight: QuantTensor, size: float) -> QuantTensor:
+    encoding = weight.encoding
+    groups, supers = _grid(weight, encoding.group_size), _grid(weight, encoding.super_size)
+    low, high = (0, 15) if encoding.small_levels else (-128, 127)
+    levels = torch.randint(low, high + 1, groups)
+    scale = _near_one(*supers) * _signs(*supers) * size / (0.6 * high)
+    weight = dataclasses.replace(weight, group_scale=levels.to(torch.int8), super_scale=scale.half())
+    if not encoding.has_offset:
+        return weight
+    offsets = (levels + torch.randint(-2, 3, groups)).clamp(low, high).to(torch.int8)
+    super_offset = (scale * _zero_points(encoding, *supers)).half()
+    return dataclasses.replace(weight, group_offset=offsets, super_offset=super_offset)
 
 
 def pack(kernels: Kernels, weight: QuantTensor, bias: Tensor | None = None) -> Matrix:
@@ -113,12 +178,11 @@ class Experts:
 
     @classmethod
     def random(
-        cls, name: str, count: int, top_k: int, hidden: int, inner: int, router: str = "bf16"
+        cls, name: str, count: int, top_k: int, hidden: int, inner: int, router: str = "bf16", **options
     ) -> "Experts":
-        gate, up = (random_weight(name, count, inner, hidden) for _ in range(2))
-        return cls(
-            random_weight(router, count, hidden), gate, up, random_weight(name, count, hidden, inner), top_k
-        )
+        gate, up = (random_weight(name, count, inner, hidden, **options) for _ in range(2))
+        scores = random_weight(router, count, hidden)
+        return cls(scores, gate, up, random_weight(name, count, hidden, inner, **options), top_k)
 
     def decisive_tokens(self, count: int) -> Tensor:
         """Inputs whose choices, and their order, survive rounding to 16 bits."""

@@ -8,7 +8,7 @@ import torch
 
 from moot.kernels.records import Role
 from moot.quant import QuantTensor
-from tests.kernels.harness import ENCODINGS, Experts, random_weight, same_bits
+from tests.kernels.harness import AWQ, BASIC, ENCODINGS, Experts, random_weight, same_bits
 
 
 def check_block(check, block, tokens, role):
@@ -16,10 +16,20 @@ def check_block(check, block, tokens, role):
     check(lambda kernels: block.on(kernels)(x, role))
 
 
-@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("encoding", BASIC)
 @pytest.mark.parametrize("tokens", [1, 21])
 def test_each_encoding(check, role, encoding, tokens):
     check_block(check, Experts.random(encoding, 5, 2, hidden=70, inner=41), tokens, role)
+
+
+@pytest.mark.parametrize("encoding", [name for name in ENCODINGS if name not in BASIC])
+def test_each_encoding_over_several_blocks(check, role, encoding):
+    check_block(check, Experts.random(encoding, 3, 2, hidden=288, inner=270), 3, role)
+
+
+@pytest.mark.parametrize("tokens", [1, 21])
+def test_each_matrix_of_each_expert_has_its_own_column_order(check, role, tokens):
+    check_block(check, Experts.random(AWQ, 5, 2, hidden=200, inner=141, act_order=True), tokens, role)
 
 
 @pytest.mark.parametrize(("count", "top_k"), [(2, 1), (2, 2), (32, 8), (103, 8), (512, 10)])

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from moot.kernels.records import Role, Update
 from tests.kernels.harness import (
+    AWQ,
     Experts,
     Sequences,
     activations,
@@ -20,7 +21,10 @@ from tests.kernels.harness import (
     unit_norm,
 )
 
-each_encoding = pytest.mark.parametrize("encoding", ["bf16", "nvfp4", "fp8-24x48-bf16", "q8_0"])
+each_encoding = pytest.mark.parametrize(
+    ("encoding", "act_order"),
+    [*((name, False) for name in ("bf16", "nvfp4", "fp8-24x48-bf16", "q8_0", "q4_k", "q6_k")), (AWQ, True)],
+)
 
 
 def assert_rows_are_independent(run, x):
@@ -35,9 +39,11 @@ def pass_size(role):
 
 
 @each_encoding
-def test_dense_block_and_head(kernels, role, encoding):
+def test_dense_block_and_head(kernels, role, encoding, act_order):
     shapes = [(70, 290), (70, 290), (290, 70), (37, 290)]
-    gate, up, down, head = (pack(kernels, random_weight(encoding, *shape)) for shape in shapes)
+    gate, up, down, head = (
+        pack(kernels, random_weight(encoding, *shape, act_order=act_order)) for shape in shapes
+    )
 
     def run(x):
         residual = moved(x, kernels.device)
@@ -49,8 +55,8 @@ def test_dense_block_and_head(kernels, role, encoding):
 
 
 @each_encoding
-def test_experts(kernels, role, encoding):
-    block = Experts.random(encoding, 7, 3, hidden=80, inner=40).on(kernels)
+def test_experts(kernels, role, encoding, act_order):
+    block = Experts.random(encoding, 7, 3, hidden=80, inner=40, act_order=act_order).on(kernels)
     assert_rows_are_independent(lambda x: block(x, role)[0], torch.randn(pass_size(role), 80))
 
 

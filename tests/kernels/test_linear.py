@@ -1,5 +1,6 @@
 """Embedding, norm, projection and the dense gated block, against the reference."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -9,7 +10,11 @@ from moot.core.errors import CheckpointError
 from moot.kernels.records import Norm, Role, Update
 from moot.quant import Code, Encoding, QuantTensor
 from tests.kernels.harness import (
+    AWQ,
+    BASIC,
     ENCODINGS,
+    GGUF_BITS,
+    REPRESENTATIVE,
     activations,
     apply,
     make_batch,
@@ -19,7 +24,7 @@ from tests.kernels.harness import (
     random_weight,
 )
 
-each_encoding = pytest.mark.parametrize("encoding", ENCODINGS)
+each_encoding = pytest.mark.parametrize("encoding", REPRESENTATIVE)
 
 
 def projection(x, role, *weights, bias=None, scale=1.0):
@@ -32,6 +37,19 @@ def projection(x, role, *weights, bias=None, scale=1.0):
 @pytest.mark.parametrize(("tokens", "rows", "columns"), [(1, 128, 256), (3, 131, 301), (19, 37, 23)])
 def test_project(check, role, encoding, tokens, rows, columns):
     check(projection(torch.randn(tokens, columns), role, random_weight(encoding, rows, columns)))
+
+
+@pytest.mark.parametrize("encoding", [name for name in ENCODINGS if name not in BASIC])
+@pytest.mark.parametrize(("tokens", "rows", "columns"), [(1, 70, 768), (50, 37, 557)])
+def test_project_over_several_blocks(check, role, encoding, tokens, rows, columns):
+    check(projection(torch.randn(tokens, columns), role, random_weight(encoding, rows, columns)))
+
+
+@pytest.mark.parametrize("tokens", [1, 19])
+def test_project_gives_each_matrix_its_own_column_order(check, role, tokens):
+    shapes = [(AWQ, 67, True), (AWQ, 20, False), (AWQ, 32, True), ("q4_0", 5, True)]
+    weights = [random_weight(name, rows, 301, act_order=act_order) for name, rows, act_order in shapes]
+    check(projection(torch.randn(tokens, 301), role, *weights))
 
 
 @each_encoding
@@ -54,8 +72,14 @@ def test_project_puts_different_encodings_side_by_side(check, role):
     check(projection(torch.randn(5, 96), role, *weights))
 
 
-def test_project_chosen_rows(check, role):
-    x, weight = torch.randn(9, 40), random_weight("bf16", 33, 40)
+def test_project_puts_different_groups_of_offsets_side_by_side(check, role):
+    weights = [random_weight(name, 20, 512) for name in ("q4_k", "q4_k", "q6_k", AWQ)]
+    check(projection(torch.randn(5, 512), role, *weights))
+
+
+@pytest.mark.parametrize(("encoding", "act_order"), [("bf16", False), (AWQ, True)])
+def test_project_chosen_rows(check, role, encoding, act_order):
+    x, weight = torch.randn(9, 140), random_weight(encoding, 33, 140, act_order=act_order)
 
     def operation(kernels):
         hidden, matrix = activations(kernels, x, role), pack(kernels, weight)
@@ -95,7 +119,7 @@ def test_pack_takes_a_slice_of_a_stack(check, role, encoding):
     check(projection(x, role, weight))
 
 
-@pytest.mark.parametrize("encoding", ["bf16", "nvfp4", "fp8", "fp8-128x128-f32", "q8_0"])
+@pytest.mark.parametrize("encoding", ["bf16", "nvfp4", "fp8", "fp8-128x128-f32", "q8_0", "mxfp8", AWQ])
 def test_weights_stay_packed(kernels, encoding):
     weight = random_weight(encoding, 2, 256, 768)
     stored = sum(part.nbytes for part in vars(weight).values() if isinstance(part, torch.Tensor))
@@ -104,16 +128,22 @@ def test_weights_stay_packed(kernels, encoding):
     assert matrix.nbytes <= 1.05 * stored
 
 
+@pytest.mark.parametrize(("encoding", "bits"), GGUF_BITS.items())
+@pytest.mark.parametrize("shape", [(2, 768, 2048), (2, 2048, 768), (1024, 512)], ids=str)
+def test_weights_stay_within_a_tenth_of_their_size_in_gguf(kernels, encoding, bits, shape):
+    assert pack(kernels, random_weight(encoding, *shape)).nbytes <= 1.1 * math.prod(shape) * bits / 8
+
+
 def test_an_encoding_without_a_decoder_is_refused(kernels):
-    encoding = Encoding(Code.INT, 3, group_size=32, scale_dtype=torch.float16)
-    weight = QuantTensor(encoding, (8, 32), torch.zeros(8, 12, dtype=torch.uint8), torch.ones(8, 1).half())
-    with pytest.raises(CheckpointError, match="int3"):
+    encoding = Encoding(Code.INT, 7, group_size=32, scale_dtype=torch.float16)
+    weight = QuantTensor(encoding, (8, 32), torch.zeros(8, 28, dtype=torch.uint8), torch.ones(8, 1).half())
+    with pytest.raises(CheckpointError, match="int7"):
         pack(kernels, weight)
 
 
 @each_encoding
 def test_embed(check, role, encoding):
-    table = random_weight(encoding, 131, 150, per_row=encoding != "bf16")
+    table = random_weight(encoding, 131, 310, per_row=encoding not in ("bf16", "q4_k"))
     tokens = torch.randint(131, (3, 16), dtype=torch.int32)
     tokens[2, 3], tokens[0, 15] = 130, 0
     batch = make_batch(role, [(2, 3, 5), (0, 15, 1)], tokens, torch.zeros(3, 1, dtype=torch.int32))
@@ -134,10 +164,10 @@ def test_norm(check, role, size):
     check(operation)
 
 
-@each_encoding
-def test_add_norm_adds_in_place_then_normalises(check, role, encoding):
+@pytest.mark.parametrize(("encoding", "act_order"), [*((name, False) for name in BASIC), (AWQ, True)])
+def test_add_norm_adds_in_place_then_normalises(check, role, encoding, act_order):
     x, start, norm = torch.randn(5, 140), torch.randn(5, 75), Norm(torch.randn(75), 1e-6)
-    weight, bias = random_weight(encoding, 75, 140), torch.randn(75)
+    weight, bias = random_weight(encoding, 75, 140, act_order=act_order), torch.randn(75)
 
     def operation(kernels):
         residual = moved(start, kernels.device)
@@ -149,7 +179,9 @@ def test_add_norm_adds_in_place_then_normalises(check, role, encoding):
     check(operation)
 
 
-@pytest.mark.parametrize(("gate", "up"), [(name, name) for name in ENCODINGS] + [("nvfp4", "bf16")])
+@pytest.mark.parametrize(
+    ("gate", "up"), [(name, name) for name in REPRESENTATIVE] + [("nvfp4", "bf16"), ("q6_k", "q4_k")]
+)
 @pytest.mark.parametrize("tokens", [1, 11])
 def test_dense_gated_block(check, role, gate, up, tokens):
     x, down = torch.randn(tokens, 50), random_weight(up, 50, 83)
@@ -157,6 +189,21 @@ def test_dense_gated_block(check, role, gate, up, tokens):
 
     def operation(kernels):
         hidden = kernels.gate(activations(kernels, x, role), *(pack(kernels, *pair) for pair in pairs))
+        return apply(kernels, Update(hidden, pack(kernels, down)), tokens, role)
+
+    check(operation)
+
+
+@pytest.mark.parametrize("orders", ["equal", "different", "only the gate's"])
+@pytest.mark.parametrize("tokens", [1, 11])
+def test_dense_gated_block_in_act_order(check, role, orders, tokens):
+    x, down = torch.randn(tokens, 290), random_weight(AWQ, 290, 150, act_order=True)
+    gate, up = (random_weight(AWQ, 150, 290, act_order=True) for _ in range(2))
+    if orders != "different":
+        up = replace(up, column_order=gate.column_order.clone() if orders == "equal" else None)
+
+    def operation(kernels):
+        hidden = kernels.gate(activations(kernels, x, role), pack(kernels, gate), pack(kernels, up))
         return apply(kernels, Update(hidden, pack(kernels, down)), tokens, role)
 
     check(operation)
