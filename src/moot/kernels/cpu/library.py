@@ -1,7 +1,7 @@
 """Loads the compiled kernels, and mirrors the structures and signatures of native/ for ctypes."""
 
 import ctypes
-from ctypes import POINTER, Structure, c_bool, c_float, c_int, c_size_t, c_void_p
+from ctypes import POINTER, Structure, c_bool, c_float, c_int, c_int8, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -12,19 +12,28 @@ from moot.quant import Code
 
 InstructionSet = Literal["portable", "avx2", "avx512"]
 
+F32, F16, BF16, E4M3, E2M1, TABLE, INT2, INT3, INT4, INT5, INT6, INT8, E8M0, NIBBLE, NO_CODE = range(15)
+"""As codes.h numbers them."""
+_INTEGERS = {2: INT2, 3: INT3, 4: INT4, 5: INT5, 6: INT6, 8: INT8}
 CODES = {
-    (Code.F32, 32): 0,
-    (Code.F16, 16): 1,
-    (Code.BF16, 16): 2,
-    (Code.E4M3, 8): 3,
-    (Code.E2M1, 4): 4,
-    (Code.INT, 8): 5,
+    (Code.F32, 32): F32,
+    (Code.F16, 16): F16,
+    (Code.BF16, 16): BF16,
+    (Code.E4M3, 8): E4M3,
+    (Code.E2M1, 4): E2M1,
+    (Code.TABLE, 4): TABLE,
+    **{(code, bits): number for code in (Code.INT, Code.UINT) for bits, number in _INTEGERS.items()},
 }
-"""From a code and its bits to its place in codes.h."""
-NO_CODE = len(CODES)
-DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float8_e4m3fn: 3}
+DTYPE_CODES = {
+    torch.float32: F32,
+    torch.float16: F16,
+    torch.bfloat16: BF16,
+    torch.float8_e4m3fn: E4M3,
+    torch.float8_e8m0fnu: E8M0,
+    torch.int8: INT8,
+}
 COLUMN_STEP = 16
-MAX_GROUP_SIZE = 128
+MAX_CHAIN = 128
 MAX_HEAD_DIM = 256
 
 
@@ -35,20 +44,38 @@ def _fields(**types: Any) -> list[tuple[str, Any]]:
 class Matrix(Structure):
     _fields_ = _fields(
         data=c_void_p,
+        column_order=c_void_p,
         experts=c_int,
         rows=c_int,
         columns=c_int,
+        chain_size=c_int,
         group_size=c_int,
+        super_size=c_int,
         code=c_int,
         scale_code=c_int,
+        offset_code=c_int,
+        has_supers=c_bool,
         has_row_scale=c_bool,
         has_bias=c_bool,
+        table=c_int8 * 16,
     )
 
 
 class Source(Structure):
     _fields_ = _fields(
         data=c_void_p, expert_stride=c_size_t, row_stride=c_size_t, row_bytes=c_int, group_rows=c_int
+    )
+
+
+class Sources(Structure):
+    _fields_ = _fields(
+        codes=Source,
+        group_scale=Source,
+        group_offset=Source,
+        super_scale=Source,
+        super_offset=Source,
+        row_scale=Source,
+        bias=Source,
     )
 
 
@@ -97,7 +124,7 @@ _OTHERS: dict[str, tuple[Any, list[Any]]] = {
     "moot_close_pool": (None, [_P]),
     "moot_packed_bytes": (c_size_t, [_MATRIX]),
     "moot_prefer_huge_pages": (None, [_P, c_size_t]),
-    "moot_pack": (None, [_P, _MATRIX, *[POINTER(Source)] * 4]),
+    "moot_pack": (None, [_P, _MATRIX, POINTER(Sources)]),
     "moot_embed": (c_bool, [_P, _P, _BATCH, c_float, _P]),
 }
 

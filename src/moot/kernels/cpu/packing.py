@@ -4,16 +4,16 @@ import ctypes
 import math
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from moot.core.errors import CheckpointError
 from moot.kernels.cpu import library
-from moot.kernels.cpu.library import CODES, COLUMN_STEP, DTYPE_CODES, MAX_GROUP_SIZE, NO_CODE
+from moot.kernels.cpu.library import CODES, COLUMN_STEP, DTYPE_CODES, MAX_CHAIN, NIBBLE, NO_CODE
 from moot.kernels.records import Matrix
-from moot.quant import Encoding, QuantTensor
+from moot.quant import Code, Encoding, QuantTensor
 
 ARENA_BYTES = 256 << 20
 """Of address space: only the part that is written takes memory."""
@@ -23,6 +23,7 @@ ARENA_BYTES = 256 << 20
 class PanelMatrix(Matrix):
     arena: Tensor
     """Owns the memory."""
+    column_order: Tensor | None
     header: library.Matrix
     address: int
     """Of `header`."""
@@ -33,26 +34,112 @@ def padded(columns: int) -> int:
 
 
 def _has_decoder(encoding: Encoding) -> bool:
-    if (encoding.code, encoding.bits) not in CODES or encoding.super_size or encoding.has_offset:
+    if (encoding.code, encoding.bits) not in CODES or encoding.has_offset != (encoding.code is Code.UINT):
         return False
-    return encoding.group_size is None or (
+    if encoding.group_size is None:
+        return not encoding.has_offset
+    return (
         not encoding.is_plain
         and encoding.group_size % COLUMN_STEP == 0
         and encoding.scale_dtype in DTYPE_CODES
+        and (encoding.scale_dtype is torch.int8) == (encoding.super_size is not None)
+        and (encoding.super_size or 0) % encoding.group_size == 0
     )
 
 
-def _source(array: Tensor | None, group_rows: int = 1) -> library.Source | None:
-    """`array` is [rows, items] or [experts, rows, items]. An axis of length 1 is shared by all."""
-    if array is None:
+def _fold_tensor_scale(weight: QuantTensor) -> QuantTensor:
+    """The kernels scale a row's whole sum, which must not happen to its offsets. No format has both."""
+    encoding, rows = weight.encoding, weight.shape[-2]
+    if weight.tensor_scale is None or weight.group_scale is None or weight.group_offset is None:
+        return weight
+
+    def flat(groups: Tensor, supers: Tensor | None) -> Tensor:
+        groups = groups.float().repeat_interleave(encoding.group_rows, -2)[..., :rows, :]
+        if supers is None:
+            return groups
+        times = (encoding.super_size or 1) // (encoding.group_size or 1)
+        return groups * supers.repeat_interleave(times, -1)[..., : groups.shape[-1]]
+
+    return QuantTensor(
+        replace(encoding, scale_dtype=torch.float32, group_rows=1, super_size=None, small_levels=False),
+        weight.shape,
+        weight.codes,
+        group_scale=flat(weight.group_scale, weight.super_scale) * weight.tensor_scale[..., None],
+        group_offset=flat(weight.group_offset, weight.super_offset),
+        column_order=weight.column_order,
+    )
+
+
+def _header(weight: QuantTensor, has_bias: bool) -> library.Matrix:
+    encoding = weight.encoding
+    *experts, rows, columns = weight.shape
+    whole_row = MAX_CHAIN * (columns // MAX_CHAIN + 1)
+    group_size = encoding.group_size if encoding.group_size and encoding.group_size < columns else whole_row
+    scale_code, offset_code = (
+        NO_CODE if levels is None else DTYPE_CODES[levels.dtype]
+        for levels in (weight.group_scale, weight.group_offset)
+    )
+    if encoding.small_levels and encoding.has_offset:
+        scale_code = offset_code = NIBBLE
+    return library.Matrix(
+        experts=math.prod(experts),
+        rows=rows,
+        columns=columns,
+        chain_size=group_size if group_size <= MAX_CHAIN else math.gcd(group_size, MAX_CHAIN),
+        group_size=group_size,
+        super_size=encoding.super_size or columns + -columns % group_size or group_size,
+        code=CODES[encoding.code, encoding.bits],
+        scale_code=scale_code,
+        offset_code=offset_code,
+        has_supers=encoding.super_size is not None,
+        has_row_scale=weight.tensor_scale is not None,
+        has_bias=has_bias,
+        table=encoding.table,
+    )
+
+
+def _column_order(weight: QuantTensor) -> Tensor | None:
+    """A copy, checked because the kernels index with it."""
+    if weight.column_order is None:
         return None
-    if array.stride(-1) != 1:
-        array = array.contiguous()
+    *experts, _, columns = weight.shape
+    order = weight.column_order.int().expand(*experts, columns).clone(memory_format=torch.contiguous_format)
+    if not (order.sort().values == torch.arange(columns)).all():
+        raise CheckpointError(
+            "a weight's act-order does not name each column once; the checkpoint is damaged"
+        )
+    return order
+
+
+def _source(array: Tensor, group_rows: int) -> library.Source:
+    """`array` is [rows, items] or [experts, rows, items]. An axis of length 1 is shared by all."""
     stack = array if array.ndim == 3 else array[None]
     strides = [stack.stride(axis) * stack.itemsize * (stack.shape[axis] > 1) for axis in (0, 1)]
-    source = library.Source(stack.data_ptr(), *strides, stack.shape[2] * stack.itemsize, group_rows)
-    source.keep_alive = stack
-    return source
+    return library.Source(stack.data_ptr(), *strides, stack.shape[2] * stack.itemsize, group_rows)
+
+
+def _sources(weight: QuantTensor, bias: Tensor | None) -> library.Sources:
+    scale, offset = weight.group_scale, weight.group_offset
+    if weight.encoding.small_levels and scale is not None and offset is not None:
+        scale, offset = scale | offset << 4, None
+    parts = {
+        "codes": weight.codes,
+        "group_scale": scale,
+        "group_offset": offset,
+        "super_scale": weight.super_scale,
+        "super_offset": weight.super_offset,
+        "row_scale": None if weight.tensor_scale is None else weight.tensor_scale[..., None],
+        "bias": None if bias is None else bias[..., None],
+    }
+    sources = library.Sources()
+    sources.keep_alive = []
+    for name, part in parts.items():
+        if part is not None:
+            array = part if part.stride(-1) == 1 else part.contiguous()
+            group_rows = weight.encoding.group_rows if name.startswith("group") else 1
+            setattr(sources, name, _source(array, group_rows))
+            sources.keep_alive.append(array)
+    return sources
 
 
 class Packer:
@@ -64,33 +151,19 @@ class Packer:
         self._used = 0
 
     def pack(self, weight: QuantTensor, bias: Tensor | None) -> PanelMatrix:
-        encoding = weight.encoding
-        if not _has_decoder(encoding):
+        if not _has_decoder(weight.encoding):
             raise CheckpointError(
-                f"the CPU kernels cannot decode weights in {encoding}; use a plain, NVFP4 or FP8 checkpoint"
+                f"the CPU kernels cannot decode weights in {weight.encoding}; "
+                "use codes of 2 to 6 or 8 bits, in groups of a multiple of 16"
             )
-        *experts, rows, columns = weight.shape
-        group_size, group_scale = encoding.group_size or MAX_GROUP_SIZE, weight.group_scale
-        if group_scale is not None and group_size > MAX_GROUP_SIZE:
-            part = math.gcd(group_size, MAX_GROUP_SIZE)
-            group_size, group_scale = part, group_scale.repeat_interleave(group_size // part, -1)
-        header = library.Matrix(
-            experts=math.prod(experts),
-            rows=rows,
-            columns=columns,
-            group_size=group_size,
-            code=CODES[encoding.code, encoding.bits],
-            scale_code=NO_CODE if group_scale is None else DTYPE_CODES[group_scale.dtype],
-            has_row_scale=weight.tensor_scale is not None,
-            has_bias=bias is not None,
-        )
+        weight = _fold_tensor_scale(weight)
+        header, order = _header(weight, bias is not None), _column_order(weight)
         nbytes = self._native.moot_packed_bytes(header)
         arena, header.data = self._allocate(nbytes)
-        per_row = [None if each is None else _source(each[..., None]) for each in (weight.tensor_scale, bias)]
-        self._native.moot_pack(
-            self._pool, header, _source(weight.codes), _source(group_scale, encoding.group_rows), *per_row
-        )
-        return PanelMatrix(weight.shape, nbytes, arena, header, ctypes.addressof(header))
+        self._native.moot_pack(self._pool, header, _sources(weight, bias))
+        if order is not None:
+            header.column_order, nbytes = order.data_ptr(), nbytes + order.nbytes
+        return PanelMatrix(weight.shape, nbytes, arena, order, header, ctypes.addressof(header))
 
     def _allocate(self, nbytes: int) -> tuple[Tensor, int]:
         arena = self._arena()

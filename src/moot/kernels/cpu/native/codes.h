@@ -1,42 +1,67 @@
-// The decoders: how stored bits become floats. Weights, their group scales and the KV cache all use them.
+// The decoders: how stored bits become floats. Weights, their scales and the KV cache all use them.
 //
 // A unit is what one lane reads: a single code, or a word of several where codes are narrower than a byte.
+// Unsigned codes have no decoders. Packing flips their top bit, which makes them signed and `middle` less.
 #pragma once
 
 #include "vector.h"
 
 // clang-format off
-//                       name  bits  unit bytes
-#define FOR_EACH_CODE(X) X(F32,  32, 4) \
-                         X(F16,  16, 2) \
-                         X(BF16, 16, 2) \
-                         X(E4M3,  8, 1) \
-                         X(E2M1,  4, 4) \
-                         X(INT8,  8, 1)
+//                       name  bits
+#define FOR_EACH_CODE(X) X(F32,  32) \
+                         X(F16,  16) \
+                         X(BF16, 16) \
+                         X(E4M3,  8) \
+                         X(E2M1,  4) \
+                         X(TABLE, 4) \
+                         X(INT2,  2) \
+                         X(INT3,  3) \
+                         X(INT4,  4) \
+                         X(INT5,  5) \
+                         X(INT6,  6) \
+                         X(INT8,  8)
 
-#define CODE_NAME(name, bits, unit) name,
-#define CODE_BITS(name, bits, unit) bits,
-#define CODE_UNIT(name, bits, unit) unit,
+// Only for scales. A NIBBLE scale is the low half of a byte, and its offset is the high half.
+#define FOR_EACH_SCALE_ONLY_CODE(X) X(E8M0, 8) X(NIBBLE, 4)
 
-typedef enum { FOR_EACH_CODE(CODE_NAME) NO_CODE } Code;
+#define CODE_NAME(name, bits) name,
+#define CODE_BITS(name, bits) bits,
 
-INLINE int code_bits(Code code) { return (const int[]){FOR_EACH_CODE(CODE_BITS) 0}[code]; }
-INLINE int unit_bytes(Code code) { return (const int[]){FOR_EACH_CODE(CODE_UNIT) 0}[code]; }
+typedef enum { FOR_EACH_CODE(CODE_NAME) FOR_EACH_SCALE_ONLY_CODE(CODE_NAME) NO_CODE } Code;
+
+INLINE int code_bits(Code code) {
+    static const int bits[] = {FOR_EACH_CODE(CODE_BITS) FOR_EACH_SCALE_ONLY_CODE(CODE_BITS) 0};
+    return bits[code];
+}
 // clang-format on
+
+INLINE bool is_narrow(Code code) { return code_bits(code) < 8; }
+INLINE bool is_integer(Code code) { return code >= INT2 && code <= INT8; }
+INLINE int unit_bytes(Code code) { return is_narrow(code) ? 4 : code_bits(code) / 8; }
+INLINE int middle(Code code) { return 1 << (code_bits(code) - 1); }
 
 // What `decode` must be multiplied by. Callers fold it into a scale that they apply anyway.
 INLINE float code_factor(Code code) { return code == E4M3 ? 256 : 1; }
 
-// Code number `index` of each of LANES consecutive units.
-INLINE Floats decode(Code code, const uint8_t *units, int index) {
+// LANES consecutive codes of a byte or more.
+INLINE Floats decode(Code code, const uint8_t *units) {
     switch (code) {
     case F32: return load((const float *)units);
     case F16: return from_f16(READ(Halves, units));
     case BF16: return (Floats)(widen_halves(READ(Halves, units)) << 16);
     // Moved into a float16's fields, where subnormals are exact and cost nothing. NaN reads as 480.
     case E4M3: return from_f16(bytes_to_halves(READ(Bytes, units)) << 7 & 0xBFFF);
-    case E2M1: return from_e2m1(READ(Words, units) >> 4 * index);
-    case INT8: return __builtin_convertvector(bytes_to_ints(READ(Bytes, units)), Floats);
+    case E8M0: return larger((Floats)((bytes_to_ints(READ(Bytes, units)) & 0xFF) << 23), splat(0x1p-127f));
+    case INT8: return to_floats(bytes_to_ints(READ(Bytes, units)));
     default: __builtin_unreachable();
+    }
+}
+
+// The narrow code that starts at bit `shift` of each word.
+INLINE Floats decode_narrow(Code code, Words words, int shift, Table table) {
+    switch (code) {
+    case E2M1: return from_e2m1(words >> shift);
+    case TABLE: return look_up(table, words, shift);
+    default: return from_signed(words, shift, code_bits(code));
     }
 }

@@ -18,11 +18,15 @@ static void embed_task(const void *job, int row) {
     float row_scale = m->has_row_scale ? ((const float *)(panel + row_scale_offset(m)))[lane] : 1;
     float *out = e->out + (size_t)row * m->columns;
 
-    ALIGNED PanelRow group[1 + MAX_GROUP_SIZE];
-    for (int first = 0; first < m->columns; first += m->group_size) {
-        decode_group(m, panel, first, group);
-        for (int c = 0; c < least(m->group_size, m->columns - first); c++)
-            out[first + c] = group[1 + c][lane] * group[0][lane] * row_scale * e->scale;
+    ALIGNED uint8_t storage[sizeof(Chain) + sizeof(PanelRow[MAX_CHAIN])];
+    Chain *chain = (Chain *)storage;
+    for (int first = 0; first < m->columns; first += m->chain_size) {
+        decode_chain(m, panel, first, chain);
+        float scale = chain->scale[lane], offset = has_offsets(m) ? chain->offset[lane] : 0;
+        for (int c = first; c < least(m->columns, first + m->chain_size); c++) {
+            float weight = chain->codes[c - first][lane] * scale * row_scale - offset;
+            out[m->column_order ? m->column_order[c] : c] = weight * e->scale;
+        }
     }
 }
 

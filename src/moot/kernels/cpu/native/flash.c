@@ -50,7 +50,7 @@ INLINE void score_keys(Code code, int rows, const Block *block, const Block *nex
             const int page = v * LANES / PAGE_TOKENS, token = v * LANES % PAGE_TOKENS;
             const ptrdiff_t offset = (d * PAGE_TOKENS + token) * unit_bytes(code);
             if (token == 0) __builtin_prefetch(next->data[KEYS][page] + offset);
-            Floats key = decode(code, block->data[KEYS][page] + offset, 0);
+            Floats key = decode(code, block->data[KEYS][page] + offset);
             EACH_ROW(r, rows) sum[r][v] = multiply_add(splat(queries[r].vector[d]), key, sum[r][v]);
         }
     } while (++d < head_dim);
@@ -99,7 +99,7 @@ INLINE void add_values(Code code, int rows, const Block *block, const Block *nex
                 EACH_VECTOR(v) {
                     if (v * LANES * unit_bytes(code) % CACHE_LINE == 0)
                         __builtin_prefetch(value + ahead + offsets[v]);
-                    Floats part = decode(code, value + offsets[v], 0);
+                    Floats part = decode(code, value + offsets[v]);
                     EACH_ROW(r, rows) sum[r][v] = multiply_add(splat(weights[r][t]), part, sum[r][v]);
                 }
                 value += value_bytes;

@@ -2,9 +2,11 @@
 //
 // A product has a row for each token or, with routing, for each choice of each token. Rows that share an
 // expert are gathered into runs, and a task is one run against one panel. Activations are float32
-// [rows, padded(columns)], with zeros in the padding.
+// [rows, padded(columns)], with zeros in the padding. A matrix that cannot read them in place gets a copy,
+// arranged once for all of its panels.
 #include <math.h>
 
+#include "inputs.h"
 #include "matmul.h"
 #include "norm.h"
 #include "pool.h"
@@ -14,30 +16,33 @@ typedef struct {
     const int *rows;
 } Run;
 
+#define ARRANGED_PER_TASK 8
+
+// Where one matrix finds its activations.
 typedef struct {
-    const Matrix *const *matrices;  // side by side in the output; for `gate_task`, the gate and the up
-    int panels;
     const float *x;
     int rows_per_input;  // consecutive rows of the product that read one row of `x`
+} Input;
+
+typedef struct {
+    const Matrix *const *matrices;  // side by side in the output; for `gate_task`, the gate and the up
+    int count, panels;
+    Input given;
+    const int *experts;  // for each row; NULL means one for all
+    int rows;
     float scale;
     float *out;
     size_t out_stride;
+    // Set by `plan`.
+    Input *inputs;
     const Run *runs;
     int run_count;
 } Product;
 
-// Sort the rows by expert, and cut each expert's share into even runs. No `experts` means one for all.
-// With `out_floats`, the output goes to the workspace too.
-static bool plan(Pool *pool, Product *p, const int *experts, int rows, size_t out_floats) {
-    int expert_count = p->matrices[0]->experts;
-    size_t sizes[] = {sizeof(int) * (expert_count + 1), sizeof(int) * rows, sizeof(Run) * rows,
-                      sizeof(float) * out_floats};
-    void *arrays[4];
-    if (!pool_workspace(pool, 4, sizes, arrays)) return false;
-    int *starts = memset(arrays[0], 0, sizes[0]), *sorted = arrays[1];
-    Run *runs = arrays[2];
-    if (out_floats) p->out = arrays[3];
-
+// Sort the rows by expert, and cut each expert's share into even runs.
+static void cut_runs(Product *p, int *starts, int *sorted, Run *runs) {
+    const int expert_count = p->matrices[0]->experts, rows = p->rows, *experts = p->experts;
+    memset(starts, 0, sizeof(int) * (expert_count + 1));
     for (int row = 0; row < rows; row++) starts[experts ? experts[row] : 0]++;
     for (int expert = 0; expert < expert_count; expert++) starts[expert + 1] += starts[expert];
     for (int row = rows - 1; row >= 0; row--) sorted[--starts[experts ? experts[row] : 0]] = row;
@@ -49,13 +54,66 @@ static bool plan(Pool *pool, Product *p, const int *experts, int rows, size_t ou
         }
     }
     p->runs = runs;
+}
+
+// Whether matrix `i` needs a copy of the activations that the one before it has not made.
+static bool needs_copy(const Product *p, int i) {
+    return !reads_in_place(p->matrices[i]) && !(i && read_alike(p->matrices[i], p->matrices[i - 1]));
+}
+
+// Each expert has a column order of its own, so a token's choices cannot share a row.
+static int rows_per_copy(const Product *p, int i) {
+    return p->matrices[i]->column_order ? 1 : p->given.rows_per_input;
+}
+
+static void arrange_task(const void *job, int index) {
+    const Product *p = job;
+    const int first = index * ARRANGED_PER_TASK, end = least(p->rows, first + ARRANGED_PER_TASK);
+    for (int i = 0; i < p->count; i++) {
+        const Matrix *m = p->matrices[i];
+        const Input *copy = &p->inputs[i];
+        for (int row = first; needs_copy(p, i) && row < end; row++) {
+            if (row % copy->rows_per_input) continue;
+            const float *x = p->given.x + (size_t)(row / p->given.rows_per_input) * padded(m->columns);
+            float *out = (float *)copy->x + (size_t)(row / copy->rows_per_input) * input_floats(m);
+            arrange_input(m, p->experts ? p->experts[row] : 0, x, out);
+        }
+    }
+}
+
+// Make the runs and each matrix's input. With `out_floats`, the output goes to the workspace too.
+static bool plan(Pool *pool, Product *p, size_t out_floats) {
+    enum { STARTS, SORTED, RUNS, INPUTS, OUT, COPIES };
+    size_t sizes[COPIES + p->count];
+    sizes[STARTS] = sizeof(int) * (p->matrices[0]->experts + 1), sizes[SORTED] = sizeof(int) * p->rows;
+    sizes[RUNS] = sizeof(Run) * p->rows, sizes[INPUTS] = sizeof(Input) * p->count;
+    sizes[OUT] = sizeof(float) * out_floats;
+    for (int i = 0; i < p->count; i++) {
+        size_t rows = needs_copy(p, i) ? p->rows / rows_per_copy(p, i) : 0;
+        sizes[COPIES + i] = sizeof(float) * rows * input_floats(p->matrices[i]);
+    }
+    void *arrays[COPIES + p->count];
+    if (!pool_workspace(pool, COPIES + p->count, sizes, arrays)) return false;
+    if (out_floats) p->out = arrays[OUT];
+    cut_runs(p, arrays[STARTS], arrays[SORTED], arrays[RUNS]);
+
+    bool any_copy = false;
+    p->inputs = arrays[INPUTS];
+    for (int i = 0; i < p->count; i++) {
+        if (needs_copy(p, i))
+            p->inputs[i] = (Input){arrays[COPIES + i], rows_per_copy(p, i)}, any_copy = true;
+        else p->inputs[i] = reads_in_place(p->matrices[i]) ? p->given : p->inputs[i - 1];
+    }
+    if (any_copy) pool_run(pool, arrange_task, p, divide_up(p->rows, ARRANGED_PER_TASK));
     return true;
 }
 
-static void multiply_run(const Product *p, const Run *run, const Matrix *m, int panel, PanelRow *out) {
+static void multiply_run(const Product *p, const Run *run, int matrix, int panel, PanelRow *out) {
+    const Matrix *m = p->matrices[matrix];
+    const Input input = p->inputs[matrix];
+    const size_t stride = input_floats(m);
     const float *x[MAX_ROWS];
-    for (int r = 0; r < run->count; r++)
-        x[r] = p->x + (size_t)(run->rows[r] / p->rows_per_input) * padded(m->columns);
+    for (int r = 0; r < run->count; r++) x[r] = input.x + run->rows[r] / input.rows_per_input * stride;
     multiply(m, panel_at(m, run->expert, panel), x, run->count, out);
 }
 
@@ -67,7 +125,7 @@ static void project_task(const void *job, int index) {
     for (; panel >= panel_count(*m); m++) panel -= panel_count(*m), offset += (*m)->rows;
 
     ALIGNED PanelRow sums[MAX_ROWS];
-    multiply_run(p, run, *m, panel, sums);
+    multiply_run(p, run, m - p->matrices, panel, sums);
     int width = least(PANEL, (*m)->rows - panel * PANEL);
     for (int r = 0; r < run->count; r++) {
         float *out = p->out + run->rows[r] * p->out_stride + offset + panel * PANEL;
@@ -77,9 +135,10 @@ static void project_task(const void *job, int index) {
 
 EXPORT bool moot_project(Pool *pool, const float *x, int tokens, const Matrix *const matrices[], int count,
                          float scale, float *out) {
-    Product p = {.matrices = matrices, .x = x, .rows_per_input = 1, .scale = scale, .out = out};
+    Product p = {
+        .matrices = matrices, .count = count, .given = {x, 1}, .rows = tokens, .scale = scale, .out = out};
     for (int i = 0; i < count; i++) p.panels += panel_count(matrices[i]), p.out_stride += matrices[i]->rows;
-    if (!plan(pool, &p, NULL, tokens, 0)) return false;
+    if (!plan(pool, &p, 0)) return false;
     pool_run(pool, project_task, &p, p.run_count * p.panels);
     return true;
 }
@@ -87,12 +146,14 @@ EXPORT bool moot_project(Pool *pool, const float *x, int tokens, const Matrix *c
 // Project into the workspace: [rows, m->rows], or NULL if memory ran out.
 static float *project_aside(Pool *pool, const float *x, const Matrix *m, const int *experts, int rows) {
     Product p = {.matrices = &m,
+                 .count = 1,
                  .panels = panel_count(m),
-                 .x = x,
-                 .rows_per_input = 1,
+                 .given = {x, 1},
+                 .experts = experts,
+                 .rows = rows,
                  .scale = 1,
                  .out_stride = m->rows};
-    if (!plan(pool, &p, experts, rows, (size_t)most(rows, 1) * m->rows)) return NULL;
+    if (!plan(pool, &p, (size_t)most(rows, 1) * m->rows)) return NULL;
     pool_run(pool, project_task, &p, p.run_count * p.panels);
     return p.out;
 }
@@ -103,8 +164,8 @@ static void gate_task(const void *job, int index) {
     int panel = index % p->panels, width = least(PANEL, p->out_stride - panel * PANEL);
 
     ALIGNED PanelRow gate[MAX_ROWS], up[MAX_ROWS];
-    multiply_run(p, run, p->matrices[0], panel, gate);
-    multiply_run(p, run, p->matrices[1], panel, up);
+    multiply_run(p, run, 0, panel, gate);
+    multiply_run(p, run, 1, panel, up);
     for (int r = 0; r < run->count; r++) {
         float *out = p->out + run->rows[r] * p->out_stride + panel * PANEL;
         for (int i = 0; i < width; i += LANES) {
@@ -117,12 +178,14 @@ static void gate_task(const void *job, int index) {
 EXPORT bool moot_gate(Pool *pool, const float *x, int tokens, const Matrix *gate, const Matrix *up,
                       const int *experts, int top_k, float *out) {
     Product p = {.matrices = (const Matrix *[]){gate, up},
+                 .count = 2,
                  .panels = panel_count(gate),
-                 .x = x,
-                 .rows_per_input = top_k,
+                 .given = {x, top_k},
+                 .experts = experts,
+                 .rows = tokens * top_k,
                  .out = out,
                  .out_stride = padded(gate->rows)};
-    if (!plan(pool, &p, experts, tokens * top_k, 0)) return false;
+    if (!plan(pool, &p, 0)) return false;
     pool_run(pool, gate_task, &p, p.run_count * p.panels);
     return true;
 }

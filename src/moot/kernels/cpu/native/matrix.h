@@ -3,9 +3,15 @@
 // Rows are cut into panels of PANEL, and a panel is stored column by column, so that each lane of a vector
 // belongs to a row of its own. A panel is one run of memory, in the order it is read:
 //
-//     for each group of columns:  PANEL group scales, then PANEL units for each unit of columns
+//     for each group of columns:
+//         where it starts a super-group:  PANEL float16 factors for the scales, then PANEL for any offsets
+//         PANEL group scales, then PANEL group offsets, if there are any
+//         for each COLUMN_STEP columns:  PANEL first units, PANEL second units, and so on
 //     PANEL float32 row scales, if there are any
 //     PANEL float32 biases, if there are any
+//
+// Narrow codes fill a row's words from the lowest bit up, so one may straddle two words. With 3 or 5 bits, a
+// step ends in half a word.
 //
 // Rows are padded with zeros to a whole panel. Columns, here and in activations, are padded to COLUMN_STEP.
 #pragma once
@@ -14,28 +20,46 @@
 #include "tile.h"
 
 #define COLUMN_STEP 16
-#define MAX_GROUP_SIZE 128
+#define MAX_CHAIN 128
 
 typedef struct {
     uint8_t *data;
+    const int32_t *column_order;  // [experts, columns]: the input that each column multiplies; or NULL
     int experts, rows, columns;
-    int group_size;  // a multiple of COLUMN_STEP up to MAX_GROUP_SIZE, even without group scales
-    Code code, scale_code;
-    bool has_row_scale, has_bias;
+    // Each size divides the next. Without group scales, or without super-groups, one of them spans the row.
+    int chain_size;  // columns summed before they are scaled: a multiple of COLUMN_STEP up to MAX_CHAIN
+    int group_size, super_size;
+    Code code, scale_code, offset_code;
+    bool has_supers, has_row_scale, has_bias;  // never a row scale together with offsets
+    int8_t table[16];
 } Matrix;
 
 INLINE int padded(int columns) { return round_up(columns, COLUMN_STEP); }
 INLINE int panel_count(const Matrix *m) { return divide_up(m->rows, PANEL); }
+INLINE bool has_offsets(const Matrix *m) { return m->offset_code != NO_CODE; }
 
-// Where `column` starts in a panel, after the scales of that many `groups`.
-INLINE size_t panel_offset(const Matrix *m, int groups, int column) {
-    return (size_t)PANEL / 8 * (groups * code_bits(m->scale_code) + column * code_bits(m->code));
+INLINE int column_bytes(Code code) { return PANEL * code_bits(code) / 8; }
+INLINE int level_bytes(const Matrix *m) { return column_bytes(m->scale_code) + column_bytes(m->offset_code); }
+INLINE int super_bytes(const Matrix *m) { return m->has_supers * (1 + has_offsets(m)) * column_bytes(F16); }
+
+// The size of a panel's first `columns`, with their scales.
+INLINE size_t bytes_before(const Matrix *m, int columns) {
+    return (size_t)columns * column_bytes(m->code) + divide_up(columns, m->group_size) * level_bytes(m) +
+           divide_up(columns, m->super_size) * super_bytes(m);
 }
 
-INLINE size_t row_scale_offset(const Matrix *m) {
-    return panel_offset(m, divide_up(m->columns, m->group_size), padded(m->columns));
+// Where in a panel to find the factors, the scales and the codes of a `column` that starts a step.
+INLINE size_t supers_offset(const Matrix *m, int column) {
+    return bytes_before(m, column - column % m->super_size);
+}
+INLINE size_t codes_offset(const Matrix *m, int column) {
+    return bytes_before(m, column + 1) - column_bytes(m->code);
+}
+INLINE size_t levels_offset(const Matrix *m, int column) {
+    return codes_offset(m, column - column % m->group_size) - level_bytes(m);
 }
 
+INLINE size_t row_scale_offset(const Matrix *m) { return bytes_before(m, padded(m->columns)); }
 INLINE size_t bias_offset(const Matrix *m) {
     return row_scale_offset(m) + m->has_row_scale * sizeof(float[PANEL]);
 }

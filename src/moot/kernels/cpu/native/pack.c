@@ -1,4 +1,5 @@
-// From a checkpoint's rows to the panels of matrix.h. Bits are moved, never converted.
+// From a checkpoint's rows to the panels of matrix.h. Bits are moved, never converted, except that
+// unsigned codes have their top bit flipped.
 #include <sys/mman.h>
 
 #include "matrix.h"
@@ -12,48 +13,101 @@ typedef struct {
     int group_rows;  // rows of the matrix that share one of these
 } Source;
 
+// Those that the matrix lacks have no data. NIBBLE scales hold their offsets too.
+typedef struct {
+    Source codes, group_scale, group_offset, super_scale, super_offset, row_scale, bias;
+} Sources;
+
 typedef struct {
     const Matrix *matrix;
-    const Source *codes, *group_scale, *row_scale, *bias;
+    const Sources *sources;
 } Packing;
 
-INLINE void scatter(uint8_t *to, const uint8_t *from, int bytes, int unit) {
-    int whole = bytes / unit * unit;
-    for (int i = 0; i < whole; i += unit) memcpy(to + i * PANEL, from + i, unit);
-    for (int i = whole; i < bytes; i++) to[whole * PANEL + i - whole] = from[i];
+// The rows of one panel.
+typedef struct {
+    int expert, first, count;
+} Rows;
+
+INLINE const uint8_t *row_of(const Source *source, Rows rows, int r) {
+    return source->data + rows.expert * source->expert_stride +
+           (rows.first + r) / source->group_rows * source->row_stride;
 }
 
-// Interleave up to `bytes` of each row of a panel, from byte `first` on, a unit at a time.
-static void interleave(uint8_t *to, const Source *source, int expert, int row, int rows, int first, int bytes,
-                       int unit) {
-    bytes = least(bytes, source->row_bytes - first);
-    const uint8_t *corner = source->data + expert * source->expert_stride + first;
-    for (int r = 0; r < rows; r++, to += unit) {
-        const uint8_t *from = corner + (row + r) / source->group_rows * source->row_stride;
-        if (unit == 1) scatter(to, from, bytes, 1);
-        else if (unit == 2) scatter(to, from, bytes, 2);
-        else scatter(to, from, bytes, 4);
+// Item `index` of each row, side by side. Returns their end.
+static uint8_t *pack_items(uint8_t *to, const Source *source, Rows rows, int index, int item_bytes) {
+    if (!source->data) return to;
+    for (int r = 0; r < rows.count; r++) {
+        const uint8_t *from = row_of(source, rows, r);
+        if (item_bytes == 1) to[r] = from[index];
+        else if (item_bytes == 2) memcpy(to + 2 * r, from + 2 * index, 2);
+        else memcpy(to + 4 * r, from + 4 * index, 4);
+    }
+    return to + PANEL * item_bytes;
+}
+
+// The top bit of each code that ends in the unit at `byte` of a step.
+INLINE uint32_t top_bits(Code code, int byte) {
+    uint32_t mask = 0;
+    UNROLLED for (int c = 1; c <= COLUMN_STEP; c++) {
+        int bit = c * code_bits(code) - 1 - 8 * byte;
+        if (bit >= 0 && bit < 32) mask |= 1u << bit;
+    }
+    return mask;
+}
+
+// One step of row `r`.
+INLINE void pack_step(Code code, uint8_t *to, const uint8_t *from, int r, bool flip) {
+    const int bytes = COLUMN_STEP * code_bits(code) / 8;
+    UNROLLED for (int i = 0; i < bytes; i += unit_bytes(code)) {
+        const int size = least(unit_bytes(code), bytes - i);
+        uint32_t unit = 0;
+        memcpy(&unit, from + i, size);
+        if (is_integer(code) && flip) unit ^= top_bits(code, i);
+        memcpy(to + i * PANEL + r * size, &unit, size);
+    }
+}
+
+// The columns [first, end), which are whole steps.
+INLINE void pack_codes(Code code, uint8_t *to, const Source *codes, Rows rows, int first, int end,
+                       bool flip) {
+    const int bytes = COLUMN_STEP * code_bits(code) / 8, start = first / COLUMN_STEP * bytes;
+    const int steps = (end - first) / COLUMN_STEP, whole = least(steps, (codes->row_bytes - start) / bytes);
+    for (int r = 0; r < rows.count; r++) {
+        const uint8_t *from = row_of(codes, rows, r) + start;
+        for (int i = 0; i < whole; i++) pack_step(code, to + i * bytes * PANEL, from + i * bytes, r, flip);
+        if (whole < steps) {
+            uint8_t last[COLUMN_STEP * sizeof(float)] = {0};
+            memcpy(last, from + whole * bytes, codes->row_bytes - start - whole * bytes);
+            pack_step(code, to + whole * bytes * PANEL, last, r, flip);
+        }
     }
 }
 
 static void pack_panel(const void *job, int index) {
-    const Packing *p = job;
-    const Matrix *m = p->matrix;
-    int expert = index / panel_count(m), row = index % panel_count(m) * PANEL,
-        rows = least(PANEL, m->rows - row);
-    int bits = code_bits(m->code), scale_bytes = code_bits(m->scale_code) / 8;
-    uint8_t *panel = panel_at(m, expert, row / PANEL);
+    const Matrix *m = ((const Packing *)job)->matrix;
+    const Sources *s = ((const Packing *)job)->sources;
+    const int row = index % panel_count(m) * PANEL;
+    const Rows rows = {index / panel_count(m), row, least(PANEL, m->rows - row)};
+    uint8_t *to = memset(panel_at(m, rows.expert, row / PANEL), 0, panel_bytes(m));
 
-    memset(panel, 0, panel_bytes(m));
-    for (int group = 0, first = 0; first < m->columns; group++, first += m->group_size) {
-        if (scale_bytes)
-            interleave(panel + panel_offset(m, group, first), p->group_scale, expert, row, rows,
-                       group * scale_bytes, scale_bytes, scale_bytes);
-        interleave(panel + panel_offset(m, group + 1, first), p->codes, expert, row, rows, first * bits / 8,
-                   m->group_size * bits / 8, unit_bytes(m->code));
+    for (int first = 0, end; first < m->columns; first = end) {
+        if (first % m->super_size == 0) {
+            to = pack_items(to, &s->super_scale, rows, first / m->super_size, 2);
+            to = pack_items(to, &s->super_offset, rows, first / m->super_size, 2);
+        }
+        if (first % m->group_size == 0) {
+            int group = first / m->group_size;
+            to = pack_items(to, &s->group_scale, rows, group, divide_up(code_bits(m->scale_code), 8));
+            to = pack_items(to, &s->group_offset, rows, group, code_bits(m->offset_code) / 8);
+        }
+        end = least(padded(m->columns), first + m->chain_size);
+#define PACK_CODES(name, ...) \
+    if (m->code == name) pack_codes(name, to, &s->codes, rows, first, end, has_offsets(m));
+        FOR_EACH_CODE(PACK_CODES)
+        to += (end - first) * column_bytes(m->code);
     }
-    if (m->has_row_scale) interleave(panel + row_scale_offset(m), p->row_scale, expert, row, rows, 0, 4, 4);
-    if (m->has_bias) interleave(panel + bias_offset(m), p->bias, expert, row, rows, 0, 4, 4);
+    to = pack_items(to, &s->row_scale, rows, 0, 4);
+    pack_items(to, &s->bias, rows, 0, 4);
 }
 
 EXPORT size_t moot_packed_bytes(const Matrix *m) {
@@ -69,8 +123,6 @@ EXPORT void moot_prefer_huge_pages(uint8_t *data, size_t bytes) {
 #endif
 }
 
-EXPORT void moot_pack(Pool *pool, const Matrix *m, const Source *codes, const Source *group_scale,
-                      const Source *row_scale, const Source *bias) {
-    pool_run(pool, pack_panel, &(Packing){m, codes, group_scale, row_scale, bias},
-             m->experts * panel_count(m));
+EXPORT void moot_pack(Pool *pool, const Matrix *m, const Sources *sources) {
+    pool_run(pool, pack_panel, &(Packing){m, sources}, m->experts * panel_count(m));
 }

@@ -57,8 +57,19 @@ typedef Floats UnalignedFloats __attribute__((aligned(4)));
 INLINE Floats load(const float *from) { return *(const UnalignedFloats *)from; }
 INLINE void store(float *to, Floats x) { *(UnalignedFloats *)to = x; }
 INLINE Floats splat(float x) { return x - (Floats){0}; }
+INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Floats choose(Ints mask, Floats yes, Floats no) {
     return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no));
+}
+
+INLINE Ints lane_numbers(void) {
+    static const int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return READ(Ints, numbers);
+}
+
+// The two's complement number in `bits` bits from bit `shift` up.
+INLINE Floats signed_field(Words x, int shift, int bits) {
+    return to_floats((Ints)(x << (32 - bits - shift)) >> (32 - bits));
 }
 
 #if LANES == 16
@@ -75,6 +86,24 @@ INLINE Halves bytes_to_halves(Bytes x) { return (Halves)_mm256_cvtepi8_epi16((__
 INLINE Floats from_e2m1(Words x) {
     const Floats values = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
     return _mm512_permutexvar_ps((__m512i)x, values);
+}
+
+// Sixteen values, for the four bits from bit `shift` up.
+typedef Floats Table;
+
+INLINE Table load_table(const int8_t values[16]) { return to_floats(bytes_to_ints(READ(Bytes, values))); }
+INLINE Floats look_up(Table table, Words x, int shift) {
+    return _mm512_permutexvar_ps((__m512i)(x >> shift), table);
+}
+
+// `signed_field` by the fastest means.
+INLINE Floats from_signed(Words x, int shift, int bits) {
+    const Words index = (Words)lane_numbers();
+    if (bits <= 4) return look_up(signed_field(index, 0, bits), x, shift);
+    if (bits == 5)
+        return _mm512_permutex2var_ps(to_floats(lane_numbers()), (__m512i)(x >> shift),
+                                      to_floats(lane_numbers() - 16));
+    return signed_field(x, shift, bits);
 }
 
 #elif LANES == 8
@@ -99,6 +128,23 @@ INLINE Floats from_e2m1(Words x) {
     return (Floats)((Words)_mm256_permutevar8x32_epi32((__m256i)table, (__m256i)x) ^ x << 28);
 }
 
+typedef __m256i Table;
+
+INLINE Table load_table(const int8_t values[16]) {
+    return _mm256_broadcastsi128_si256(READ(__m128i, values));
+}
+
+// One shuffle serves the four codes of a word that are in the same half of their bytes.
+INLINE Floats look_up(Table table, Words x, int shift) {
+    Words bytes = (Words)_mm256_shuffle_epi8(table, (__m256i)(x >> shift % 8 & 0x0F0F0F0F));
+    return signed_field(bytes, shift / 8 * 8, 8);
+}
+
+INLINE Floats from_signed(Words x, int shift, int bits) {
+    if (bits > 3) return signed_field(x, shift, bits);
+    return _mm256_permutevar8x32_ps(signed_field((Words)lane_numbers(), 0, bits), (__m256i)(x >> shift));
+}
+
 #else
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
@@ -116,23 +162,28 @@ INLINE Floats from_f16(Halves x) {
     Words bits = widen_halves(x);
     Ints magnitude = (Ints)bits & 0x7FFF;
     Ints normal = ((magnitude << 13) + (112 << 23)) | ((magnitude >= 0x7C00) & 0x7F800000);
-    Floats subnormal = __builtin_convertvector(magnitude, Floats) * 0x1p-24f;
+    Floats subnormal = to_floats(magnitude) * 0x1p-24f;
     return (Floats)((Words)choose(magnitude < 0x400, subnormal, (Floats)normal) | (bits >> 15 << 31));
 }
 
 INLINE Floats from_e2m1(Words x) {
     Ints magnitude = (Ints)x & 7;
-    Floats subnormal = __builtin_convertvector(magnitude, Floats) * 0.5f;
+    Floats subnormal = to_floats(magnitude) * 0.5f;
     Floats normal = (Floats)((magnitude << 22) + (126 << 23));
     return (Floats)((Words)choose(magnitude < 2, subnormal, normal) | (x >> 3 << 31));
 }
 
-#endif
+typedef const int8_t *Table;
 
-INLINE Ints lane_numbers(void) {
-    static const int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return READ(Ints, numbers);
+INLINE Table load_table(const int8_t values[16]) { return values; }
+INLINE Floats look_up(Table table, Words x, int shift) {
+    x = x >> shift & 15;
+    return to_floats((Ints){table[x[0]], table[x[1]], table[x[2]], table[x[3]]});
 }
+
+INLINE Floats from_signed(Words x, int shift, int bits) { return signed_field(x, shift, bits); }
+
+#endif
 
 INLINE float sum_of_lanes(Floats x) {
     float sum = 0;
