@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from moot.kernels.base import Kernels
-from moot.kernels.cuda.attention import Attention, padded_head_dim
-from moot.kernels.cuda.decode import DecodeMatmuls
+from moot.kernels.cuda import attention, decode, prefill, sampling
 from moot.kernels.cuda.packing import BAND_ROWS, STEP_COLUMNS, pack, tiled
-from moot.kernels.cuda.prefill import PrefillMatmuls
+from moot.kernels.cuda.product import Factor, Product
 from moot.kernels.cuda.routing import CudaRouting, route
 from moot.kernels.cuda.target import Launch, Machine, Program
 from moot.kernels.records import (
@@ -27,35 +26,26 @@ from moot.kernels.records import (
 from moot.quant import QuantTensor
 from moot.quant.encoding import ceil_div
 
-SAMPLER_RUNS = 1024
-"""As `RUNS` in logits.cuh."""
-
-
-def _own(routing: Routing | None) -> CudaRouting | None:
-    assert routing is None or isinstance(routing, CudaRouting)
-    return routing
-
 
 class CudaKernels(Kernels):
     def __init__(self, machine: Machine, dtype: torch.dtype) -> None:
         self.name, self.device, self.dtype = machine.name, machine.device, dtype
         self._machine, self._bf16 = machine, int(dtype == torch.bfloat16)
-        self._decode, self._prefill = DecodeMatmuls(machine, dtype), PrefillMatmuls(machine, dtype)
-        self._attention = Attention(machine, dtype)
 
     def prepare(self, rehearse: Callable[[], None]) -> None:
         with self._machine.rehearsal():
             rehearse()
 
     def cached_head_dim(self, head_dim: int) -> int:
-        return padded_head_dim(head_dim)
+        return attention.padded_head_dim(head_dim)
 
     def pack(self, weight: QuantTensor, bias: Tensor | None = None) -> Matrix:
         return pack(weight, bias, self.dtype)
 
     def embed(self, table: Matrix, batch: Batch, scale: float) -> Tensor:
         table, tokens = tiled(table), batch.token_table
-        residual = table.row_scale.new_empty(len(batch.slots), table.shape[1])
+        assert table.order is None, "no format reorders an embedding's columns"
+        residual = tokens.new_empty(len(batch.slots), table.shape[1], dtype=torch.float32)
         program = Program.of("embed", BF16=self._bf16, FIRST=table.tiling.encoding)
         self._machine.run(
             Launch(program, (len(residual), ceil_div(table.tiling.steps, 8)), warps=8),
@@ -69,92 +59,76 @@ class CudaKernels(Kernels):
         padded = STEP_COLUMNS * ceil_div(width, STEP_COLUMNS)
         outputs, weights, scale = None, None, 1.0  # of experts, for the norm kernel to add
         if update is not None:
-            matrix, routing, scale = tiled(update.matrix), _own(update.routing), float(update.scale)
+            product, scale = self._product(update.x, [update.matrix], update.routing), float(update.scale)
             if role is Role.GENERATED:
-                if deferred := self._decode.update(residual, update.x, matrix, routing, scale, norm):
+                if deferred := decode.update(self._machine, product, residual, scale, norm):
                     return deferred
-            elif routing is None:
-                self._prefill.run("UPDATE", update.x, matrix, matrix, residual, scale=scale)
+            elif update.routing is None:
+                prefill.multiply(self._machine, "UPDATE", product, residual, scale)
             else:
-                outputs, weights = (
-                    update.x.values.new_empty(update.x.values.shape[0], padded),
-                    routing.weights,
-                )
-                self._prefill.run("EXPERT", update.x, matrix, matrix, outputs, routing)
+                weights = update.routing.weights
+                outputs = weights.new_empty(weights.numel(), padded, dtype=torch.bfloat16)
+                prefill.multiply(self._machine, "EXPERT", product, outputs)
         out = residual.new_empty(tokens, padded, dtype=self.dtype)
         program = Program.of("rms_norm", BF16=self._bf16, TOP_K=0 if weights is None else weights.shape[1])
         self._machine.run(
             Launch(program, (tokens, 1), warps=8),
-            *(
-                residual,
-                outputs,
-                weights,
-                norm.weight,
-                out,
-                width,
-                role is Role.PROMPT,
-                scale,
-                float(norm.eps),
-            ),
+            *(residual, outputs, weights, norm.weight, out),
+            *(width, role is Role.PROMPT, scale, float(norm.eps)),
         )
         return Activations(out, role)
 
     def project(self, x: Activations, matrices: Sequence[Matrix], scale: float = 1.0) -> Tensor:
         out = x.values.new_empty(x.values.shape[0], sum(m.shape[0] for m in matrices), dtype=torch.float32)
         start = 0
-        for matrix in map(tiled, matrices):
-            columns = out[:, start:] if start else out
+        for matrix in matrices:
+            product, columns = self._product(x, [matrix]), out[:, start:] if start else out
             if x.role is Role.GENERATED:
-                self._decode.project(x, matrix, columns, float(scale))
+                decode.project(self._machine, product, columns, float(scale))
             else:
-                self._prefill.run("PROJECT", x, matrix, matrix, columns, scale=float(scale))
-            start += matrix.tiling.rows
+                prefill.multiply(self._machine, "PROJECT", product, columns, float(scale))
+            start += matrix.shape[0]
         return out
 
     def attend(self, qkv: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch) -> Activations:
-        return Activations(self._attention(qkv, spec, cache, batch), batch.role)
+        return Activations(attention.attend(self._machine, self.dtype, qkv, spec, cache, batch), batch.role)
 
     def route(self, x: Activations, router: Matrix, top_k: int, renormalize: bool) -> Routing:
         return route(self._machine, self.project(x, [router]), top_k, renormalize, x.role)
 
     def gate(self, x: Activations, gate: Matrix, up: Matrix, routing: Routing | None = None) -> Activations:
-        gate, up = tiled(gate), tiled(up)
-        out = x.values.new_empty(
-            routing.experts.numel() if routing else x.values.shape[0], BAND_ROWS * gate.tiling.bands
-        )
-        if x.role is Role.GENERATED:
-            self._decode.gate(x, gate, up, out, _own(routing))
+        if tiled(gate).order_digest == tiled(up).order_digest:
+            out = self._gated(self._product(x, [gate, up], routing))
         else:
-            self._prefill.run("GATE", x, gate, up, out, _own(routing))
+            out = self._gated(self._product(x, [gate, gate], routing, "GATE_ONLY"))
+            out *= self._gated(self._product(x, [up, up], routing, "UP_ONLY"))
         if self._bf16:
             return Activations(out, x.role)
-        squares = out.new_empty(len(out), gate.tiling.tiles, dtype=torch.float32)
-        self._machine.run(
-            Launch(Program.of("narrow", BF16=0), (len(out), 1), 1), out, squares, out.shape[1] // 2
-        )
-        return Activations(out, x.role, squares)
+        rows, width = out.shape
+        squares = out.new_empty(rows, width // 16, dtype=torch.float32)
+        self._machine.run(Launch(Program.of("narrow", BF16=0), (rows, 1), warps=1), out, squares, width // 2)
+        return Activations(out.view(torch.float16), x.role, squares)
 
     def sample(self, logits: Tensor, state: SamplerState, batch: Batch, masks: Tensor | None) -> Tensor:
-        (rows, vocab_size), tokens = logits.shape, batch.token_table
-        picks, lists = tokens.new_empty(rows), tokens.new_empty(rows, vocab_size, 2)
-        leaders, run_length = (
-            tokens.new_empty(rows, SAMPLER_RUNS, 2),
-            32 * ceil_div(vocab_size, 32 * SAMPLER_RUNS),
+        return sampling.sample(self._machine, logits, state, batch, masks)
+
+    def _product(
+        self,
+        x: Activations,
+        matrices: Sequence[Matrix],
+        routing: Routing | None = None,
+        factor: Factor = "BOTH",
+    ) -> Product:
+        assert routing is None or isinstance(routing, CudaRouting)
+        return Product(x, tuple(map(tiled, matrices)), routing, factor).reordered(self._machine)
+
+    def _gated(self, product: Product) -> Tensor:
+        rows = product.routing.experts.numel() if product.routing else product.tokens
+        out = product.x.values.new_empty(
+            rows, BAND_ROWS * product.matrices[0].tiling.bands, dtype=torch.bfloat16
         )
-        adjusted = (
-            logits,
-            state.settings,
-            state.bias,
-            state.seen,
-            masks,
-            batch.slots,
-            leaders,
-            vocab_size,
-            run_length,
-        )
-        self._machine.run(Launch(Program.of("sample_scan", BF16=0), (SAMPLER_RUNS // 8, rows), 8), *adjusted)
-        self._machine.run(
-            Launch(Program.of("sample_pick", BF16=0), (rows, 1), SAMPLER_RUNS // 32),
-            *(*adjusted, state.keys, batch.positions, tokens, picks, lists, tokens.stride(0)),
-        )
-        return picks
+        if product.x.role is Role.GENERATED:
+            decode.gate(self._machine, product, out)
+        else:
+            prefill.multiply(self._machine, "GATE", product, out)
+        return out

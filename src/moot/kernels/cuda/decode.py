@@ -1,14 +1,12 @@
 """Launches the matmuls over generated tokens, and sizes what their warps stage in shared memory."""
 
 from functools import cache
-from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from moot.kernels.cuda.packing import BAND_ROWS, TiledMatrix, Tiling
-from moot.kernels.cuda.routing import CudaRouting
-from moot.kernels.cuda.target import Argument, Launch, Machine, Program, Target
+from moot.kernels.cuda.packing import BAND_ROWS
+from moot.kernels.cuda.product import Product, Variant
+from moot.kernels.cuda.target import Argument, Launch, Machine, Target
 from moot.kernels.records import Activations, Norm, Role
 from moot.quant.encoding import ceil_div
 
@@ -23,34 +21,55 @@ MAJOR_SHARE, MINOR_SHARE = 0.6, 0.38
 """Of an SM's shared memory, for two kernels that overlap."""
 
 
-class Experts(NamedTuple):
-    count: int = 0
-    top_k: int = 1
-
-    @property
-    def static_bytes(self) -> int:
-        """A bound on the shared memory that holds a pass's routing."""
-        return 8 * self.count + 512 * self.top_k + 1024 if self.count else 1024
+def project(machine: Machine, product: Product, out: Tensor, scale: float) -> None:
+    _run(machine, "decode_project", product, [out], out.stride(0), scale)
 
 
-def _size_class(tokens: int) -> int:
-    """Programs are specialised for the next power of two, so that a few serve every number of tokens."""
-    return 1 << (tokens - 1).bit_length()
+def gate(machine: Machine, product: Product, out: Tensor) -> None:
+    _run(machine, "decode_gate", product, [out])
 
 
-def _staging(tilings: tuple[Tiling, ...], steps: int, columns: int, budget: float) -> tuple[int, int]:
+def update(
+    machine: Machine, product: Product, residual: Tensor, scale: float, norm: Norm
+) -> Activations | None:
+    """Gives the deferred norm of the sum; but not under float16, which an unnormalised stream outgrows."""
+    (tokens, width), tiling, normed, squares = residual.shape, product.matrices[0].tiling, None, None
+    if product.variant.bf16:
+        normed = product.x.values.new_empty(tokens, BAND_ROWS * tiling.bands)
+        squares = residual.new_empty(tokens, tiling.tiles)
+    stream: list[Argument] = [
+        residual,
+        norm.weight,
+        normed,
+        squares,
+        width,
+        1 / width,
+        scale,
+        float(norm.eps),
+    ]
+    _run(machine, "decode_mix" if product.routing else "decode_update", product, stream)
+    return None if normed is None else Activations(normed, Role.GENERATED, squares)
+
+
+def _run(machine: Machine, name: str, product: Product, outputs: list[Argument], *rest: Argument) -> None:
+    # Programs are specialised for the next power of two, so that a few serve every number of tokens.
+    most, plan = 1 << (product.tokens - 1).bit_length(), _plan_mix if name == "decode_mix" else _plan_teams
+    router, shape = product.routing.router if product.routing else (), product.matrices[0].tiling.shape
+    launch = plan(machine.target, name, product.variant, most)
+    machine.run(launch, *product.operands, *outputs, *shape, *router, product.tokens, *rest)
+
+
+def _static_bytes(variant: Variant) -> int:
+    """A bound on the shared memory that holds a pass's norm factors and routing."""
+    return 1024 + (8 * variant.experts + 512 * variant.top_k if variant.experts else 0)
+
+
+def _staging(variant: Variant, steps: int, columns: int, budget: float = 0) -> tuple[int, int]:
     """The chunk that cuts a warp's steps into the fewest pairs that fit its budget, and the bytes needed."""
-    step_bytes = sum(tiling.record_bytes for tiling in tilings) + 128 * columns
+    step_bytes = sum(tiling.staged_bytes for tiling in variant.tilings) + 128 * columns
     longest = min(MAX_CHUNK, max(1, int(budget / 2 - 16 * columns) // step_bytes))
     chunk = ceil_div(steps, 2 * ceil_div(steps, 2 * longest))
     return chunk, 2 * (chunk * step_bytes + 16 * columns)
-
-
-def _program(name: str, tilings: tuple[Tiling, ...], bf16: bool, experts: Experts, **defines: int) -> Program:
-    encodings = dict(zip(("FIRST", "SECOND"), (tiling.encoding for tiling in tilings), strict=False))
-    return Program.of(
-        name, BF16=int(bf16), EXPERTS=experts.count, TOP_K=experts.top_k, **encodings, **defines
-    )
 
 
 def _team_warps(target: Target, jobs: int, steps: int) -> int:
@@ -62,89 +81,40 @@ def _team_warps(target: Target, jobs: int, steps: int) -> int:
 
 
 @cache
-def _plan_teams(
-    target: Target, name: str, tilings: tuple[Tiling, ...], bf16: bool, most: int, experts: Experts
-) -> Launch:
-    first, columns = tilings[0], min(most, EXPERT_COLUMNS if experts.count else 8)
-    warps = _team_warps(target, experts.top_k * first.tiles, first.steps)
-    jobs = first.tiles * (most * experts.top_k if experts.count else most // columns)
-    room, parts_bytes = target.shared_bytes - experts.static_bytes, 128 * columns * len(tilings)
-    overlaps = target.arch >= 90 and (most <= OVERLAP_TOKENS or not experts.count)
-    least = warps * (_staging(tilings, 1, columns, 0)[1] + parts_bytes)
-    most_warps = WARPS_PER_SM * 3 // 4 if overlaps else WARPS_PER_SM
-    teams = max(1, min(ceil_div(jobs, target.num_sms), most_warps // warps, room // least))
-    blocks, budget = min(jobs, target.num_sms), room * (MAJOR_SHARE if overlaps else 1) / (teams * warps)
-    if not experts.count and first.tiles > 16 * target.num_sms:
+def _plan_teams(target: Target, name: str, variant: Variant, most: int) -> Launch:
+    tiling, routed, matrices = variant.tilings[0], variant.experts > 0, len(variant.tilings)
+    columns = min(most, EXPERT_COLUMNS if routed else 8)
+    warps = _team_warps(target, variant.top_k * tiling.tiles, tiling.steps)
+    jobs = tiling.tiles * (most * variant.top_k if routed else most // columns)
+    room, parts_bytes = target.shared_bytes - _static_bytes(variant), 128 * columns * matrices
+    overlaps = target.arch >= 90 and (most <= OVERLAP_TOKENS or not routed)
+
+    if not routed and tiling.tiles > 16 * target.num_sms:
         # A head is long enough for some SMs to get well ahead, so it leaves the dealing to the hardware.
         teams, blocks, budget = 1, jobs, room / WARPS_PER_SM
-    chunk, warp_bytes = _staging(tilings, ceil_div(first.steps, warps), columns, budget - parts_bytes)
+    else:
+        fitting = room // (_staging(variant, 1, columns)[1] + parts_bytes)
+        most_warps = min(fitting, WARPS_PER_SM * 3 // 4 if overlaps else WARPS_PER_SM)
+        teams = max(1, min(ceil_div(jobs, target.num_sms), most_warps // warps))
+        blocks, budget = min(jobs, target.num_sms), room * (MAJOR_SHARE if overlaps else 1) / (teams * warps)
+    chunk, warp_bytes = _staging(variant, ceil_div(tiling.steps, warps), columns, budget - parts_bytes)
     shared_bytes = teams * warps * (warp_bytes + parts_bytes)
     if target.num_sms // 2 < blocks <= target.num_sms:  # over half, so that no SM takes two blocks
         shared_bytes = max(shared_bytes, target.shared_share(2) + 16)
-    registers = 64 if len(tilings) == 1 else 72 if overlaps and experts.count else 128
-    program = _program(
-        name, tilings, bf16, experts, WARPS=warps, CHUNK=chunk, COLUMNS=columns, REGISTERS=registers
-    )
+    # Few enough to leave the next kernel its share of the registers, where it is to overlap.
+    registers = 64 if matrices == 1 else 72 if overlaps and routed else 128
+    program = variant.program(name, WARPS=warps, CHUNK=chunk, COLUMNS=columns, REGISTERS=registers)
     return Launch(program, (blocks, 1), teams * warps, shared_bytes)
 
 
 @cache
-def _plan_mix(target: Target, down: Tiling, bf16: bool, most: int, experts: Experts) -> Launch:
-    pairs, columns = most * experts.top_k, min(most, EXPERT_COLUMNS)
-    fixed = experts.static_bytes + 64 * pairs
-    warps = min(pairs, WARPS_PER_SM, (target.shared_bytes - fixed) // _staging((down,), 1, columns, 0)[1])
+def _plan_mix(target: Target, name: str, variant: Variant, most: int) -> Launch:
+    (tiling,), pairs, columns = variant.tilings, most * variant.top_k, min(most, EXPERT_COLUMNS)
+    fixed = _static_bytes(variant) + 64 * pairs
+    warps = min(pairs, WARPS_PER_SM, (target.shared_bytes - fixed) // _staging(variant, 1, columns)[1])
     share = MINOR_SHARE if target.arch >= 90 and most <= OVERLAP_TOKENS else 1
-    chunk, warp_bytes = _staging((down,), down.steps, columns, (share * target.shared_bytes - fixed) / warps)
-    program = _program("decode_mix", (down,), bf16, experts, CHUNK=chunk, COLUMNS=columns)
-    return Launch(program, (down.tiles, 1), warps, warps * warp_bytes + 64 * pairs)
-
-
-class DecodeMatmuls:
-    def __init__(self, machine: Machine, dtype: torch.dtype) -> None:
-        self._run, self._target, self._bf16 = machine.run, machine.target, dtype == torch.bfloat16
-
-    def project(self, x: Activations, matrix: TiledMatrix, out: Tensor, scale: float) -> None:
-        tokens, tiling = out.shape[0], matrix.tiling
-        launch = self._teams("decode_project", (tiling,), tokens)
-        self._run(
-            launch, *matrix.pointers, x.values, x.squares, out, *tiling.shape, tokens, out.stride(0), scale
-        )
-
-    def gate(
-        self, x: Activations, gate: TiledMatrix, up: TiledMatrix, out: Tensor, routing: CudaRouting | None
-    ) -> None:
-        tokens = x.values.shape[0]
-        self._run(
-            self._teams("decode_gate", (gate.tiling, up.tiling), tokens, routing),
-            *(*gate.pointers, *up.pointers, x.values, x.squares, out, *gate.tiling.shape),
-            *(*(routing.router if routing else ()), tokens),
-        )
-
-    def update(
-        self,
-        residual: Tensor,
-        x: Activations,
-        matrix: TiledMatrix,
-        routing: CudaRouting | None,
-        scale: float,
-        norm: Norm,
-    ) -> Activations | None:
-        """Gives the deferred norm of the sum; but not under float16, which an unnormalised stream outgrows."""
-        (tokens, width), tiling, normed, squares = residual.shape, matrix.tiling, None, None
-        if self._bf16:
-            normed = x.values.new_empty(tokens, BAND_ROWS * tiling.bands)
-            squares = residual.new_empty(tokens, tiling.tiles)
-        stream = (residual, norm.weight, normed, squares, width, 1 / width, scale, float(norm.eps))
-        common: tuple[Argument, ...] = (*matrix.pointers, x.values, x.squares, *stream, *tiling.shape)
-        if routing is None:
-            self._run(self._teams("decode_update", (tiling,), tokens), *common, tokens)
-        else:
-            launch = _plan_mix(self._target, tiling, self._bf16, _size_class(tokens), Experts(*routing.sizes))
-            self._run(launch, *common, *routing.router, tokens)
-        return None if normed is None else Activations(normed, Role.GENERATED, squares)
-
-    def _teams(
-        self, name: str, tilings: tuple[Tiling, ...], tokens: int, routing: CudaRouting | None = None
-    ) -> Launch:
-        experts = Experts(*routing.sizes) if routing else Experts()
-        return _plan_teams(self._target, name, tilings, self._bf16, _size_class(tokens), experts)
+    chunk, warp_bytes = _staging(
+        variant, tiling.steps, columns, (share * target.shared_bytes - fixed) / warps
+    )
+    program = variant.program(name, CHUNK=chunk, COLUMNS=columns)
+    return Launch(program, (tiling.tiles, 1), warps, warps * warp_bytes + 64 * pairs)

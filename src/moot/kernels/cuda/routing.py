@@ -13,21 +13,32 @@ from moot.quant.encoding import ceil_div
 COUNT_STRIDE = 8
 """As in routing.cuh."""
 MAX_SELF_ROUTED = 12
-"""Up to this many generated tokens, the kernels that need the choices make them."""
+"""Up to this many generated tokens, one for each warp, the kernels that need the choices make them."""
 
 
 @dataclass(frozen=True)
 class CudaRouting(Routing):
-    num_experts: int
-    router: tuple[Argument, ...]
-    """As `Router` in routing.cuh."""
+    logits: Tensor
+    renormalize: bool
+    chosen: bool
     counts: Tensor | None
     lists: Tensor | None
     """For prompts, each expert's pairs."""
 
     @property
-    def sizes(self) -> tuple[int, int]:
-        return self.num_experts, self.experts.shape[1]
+    def num_experts(self) -> int:
+        return self.logits.shape[1]
+
+    @property
+    def router(self) -> tuple[Argument, ...]:
+        """As `Router` in routing.cuh."""
+        return self.logits, self.experts, self.weights, self.chosen, self.renormalize
+
+    def choose_now(self, machine: Machine) -> Tensor:
+        """`experts`, for a kernel that cannot choose them itself."""
+        if not self.chosen:
+            _choose(machine, self)
+        return self.experts
 
 
 def route(machine: Machine, logits: Tensor, top_k: int, renormalize: bool, role: Role) -> CudaRouting:
@@ -38,11 +49,15 @@ def route(machine: Machine, logits: Tensor, top_k: int, renormalize: bool, role:
     counts = lists = None
     if role is Role.PROMPT:
         counts, lists = experts.new_zeros(num_experts, COUNT_STRIDE), experts.new_empty(num_experts, tokens)
-    elif tokens <= MAX_SELF_ROUTED:
-        return CudaRouting(
-            experts, weights, num_experts, (logits, experts, weights, False, renormalize), None, None
-        )
-    router = (logits, experts, weights, True, renormalize)
-    program = Program.of("route", BF16=0, EXPERTS=num_experts, TOP_K=top_k)
-    machine.run(Launch(program, (ceil_div(tokens, 4), 1), warps=4), *router, counts, lists, tokens)
-    return CudaRouting(experts, weights, num_experts, router, counts, lists)
+    chosen = role is Role.PROMPT or tokens > MAX_SELF_ROUTED
+    routing = CudaRouting(experts, weights, logits, renormalize, chosen, counts, lists)
+    if chosen:
+        _choose(machine, routing)
+    return routing
+
+
+def _choose(machine: Machine, routing: CudaRouting) -> None:
+    tokens, top_k = routing.experts.shape
+    program = Program.of("route", BF16=0, EXPERTS=routing.num_experts, TOP_K=top_k)
+    launch = Launch(program, (ceil_div(tokens, 4), 1), warps=4)
+    machine.run(launch, *routing.router, routing.counts, routing.lists, tokens)

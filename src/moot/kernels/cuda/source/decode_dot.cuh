@@ -14,8 +14,9 @@ constexpr int MATRICES = 1;
 constexpr int MATRICES = 2;
 #endif
 
-// A stage holds a chunk of each matrix, then of each token. The padding spreads tokens over the banks.
-constexpr int STEP_BYTES = FIRST::BYTES + (MATRICES - 1) * SECOND::BYTES, INPUT_STRIDE = 128 * CHUNK + 16;
+// A stage holds a chunk of each matrix (records, then super scales), then of each token.
+// The padding spreads tokens over the banks.
+constexpr int STEP_BYTES = FIRST::STAGED_BYTES + (MATRICES - 1) * SECOND::STAGED_BYTES, INPUT_STRIDE = 128 * CHUNK + 16;
 constexpr int STAGE_BYTES = CHUNK * STEP_BYTES + COLUMNS * INPUT_STRIDE;
 constexpr int LANES_PER_COLUMN = 32 / COLUMNS;
 
@@ -46,7 +47,7 @@ class WarpDot {
 
   // Adjacent warps take 1 / `parts` of the steps each.
   DEVICE WarpDot(const Shape& shape, const Input& x, const Weights& first, const Weights& second, int parts = 1)
-      : shape(shape), x(x), first(first.records), second(second.records),
+      : shape(shape), x(x), first{first}, second{second},
         begin(warp % parts * shape.steps / parts), end((warp % parts + 1) * shape.steps / parts) {}
 
   // Safe before the previous kernel has ended.
@@ -107,7 +108,8 @@ class WarpDot {
   const Input x;
 
  private:
-  const char *first, *second;
+  const Matrix<FIRST> first;
+  const Matrix<SECOND> second;
   const int begin, end;
 
   DEVICE int length(int start) const { return min(CHUNK, end - start); }
@@ -115,23 +117,34 @@ class WarpDot {
 
   // By each LANES lanes together.
   template <int BYTES_PER_STEP, int LANES, bool SHARED = false>
-  static DEVICE void copy(char* to, const void* base, u32 first_step, int steps) {
+  static DEVICE void copy(char* to, const char* from, int steps) {
     const int own = 16 * (lane_id() % LANES), bytes = steps * BYTES_PER_STEP - own;
-    const char* from = static_cast<const char*>(base) + own + u64(first_step) * BYTES_PER_STEP;
-    UNROLL for (int at = 0; at < CHUNK * BYTES_PER_STEP; at += 16 * LANES) copy16_if<SHARED>(at < bytes, to + own + at, from + at);
+    UNROLL for (int at = 0; at < CHUNK * BYTES_PER_STEP; at += 16 * LANES) copy16_if<SHARED>(at < bytes, to + own + at, from + own + at);
+  }
+
+  template <class E>
+  DEVICE void stage_matrix(char* to, const Matrix<E>& matrix, int tile, int start) const {
+    copy<E::BYTES, 32>(to, matrix.record(tile, shape.steps, start), length(start));
+    if constexpr (E::SUPER_BYTES) {
+      const char* from = matrix.super(tile, shape.steps, start + lane_id() / 4) + 16 * (lane_id() % 4);
+      copy16_if<false>(lane_id() / 4 < length(start), to + CHUNK * E::BYTES + 16 * lane_id(), from);
+    }
   }
 
   DEVICE void stage_weights(const Job& job, int start, int stage) const {
-    char* area = stage_area(stage);
-    const int step = job.tile * shape.steps + start;
-    copy<FIRST::BYTES, 32>(area, first, step, length(start));
-    if (MATRICES == 2) copy<SECOND::BYTES, 32>(area + CHUNK * FIRST::BYTES, second, step, length(start));
+    stage_matrix(stage_area(stage), first, job.tile, start);
+    if (MATRICES == 2) stage_matrix(stage_area(stage) + CHUNK * FIRST::STAGED_BYTES, second, job.tile, start);
   }
 
   DEVICE void stage_inputs(const Job& job, int start, int stage) const {
     char* to = stage_area(stage) + CHUNK * STEP_BYTES + Job::own_column() * INPUT_STRIDE;
     const int steps = Job::own_column() < job.columns ? length(start) : 0;
-    copy<128, LANES_PER_COLUMN, true>(to, x.values, job.input_row * shape.steps + start, steps);
+    copy<128, LANES_PER_COLUMN, true>(to, reinterpret_cast<const char*>(x.values + u64(u32(job.input_row * shape.steps + start)) * 64), steps);
+  }
+
+  template <class E>
+  static DEVICE void decode(const char* chunk, int step, u32 (&a)[4][4]) {
+    E::decode(chunk + step * E::BYTES, chunk + CHUNK * E::BYTES + step * E::SUPER_BYTES, a);
   }
 
   static DEVICE void accumulate(float (&chains)[MATRICES][2][4], const char* area, int column, int step) {
@@ -139,8 +152,8 @@ class WarpDot {
     const uint4 low = input[0], high = input[1];
     UNROLL for (int m = 0; m < MATRICES; m++) {
       u32 a[4][4];
-      if (m == 0) FIRST::decode(area + step * FIRST::BYTES, a);
-      if (m == 1) SECOND::decode(area + CHUNK * FIRST::BYTES + step * SECOND::BYTES, a);
+      if (m == 0) decode<FIRST>(area, step, a);
+      if (m == 1) decode<SECOND>(area + CHUNK * FIRST::STAGED_BYTES, step, a);
       mma<BF16>(chains[m][0], a[0], low.x, low.y);
       mma<BF16>(chains[m][1], a[1], low.z, low.w);
       mma<BF16>(chains[m][0], a[2], high.x, high.y);

@@ -1,5 +1,6 @@
 // bfloat16 out = silu(x G') * (x U') for generated tokens: a row per token or, with EXPERTS, per pair.
 #include "decode_team.cuh"
+#include "gated.cuh"
 #if EXPERTS
 #include "groups.cuh"
 #endif
@@ -21,13 +22,13 @@ struct Row {
 };
 
 KERNEL_WITHIN(REGISTERS) decode_gate(const Args a) {
-  TeamDot dot(a.shape, a.x, a.gate.weights, a.up.weights);
+  TeamDot dot(a.shape, a.x, a.gate, a.up);
   const int tiles = a.shape.tiles();
   const auto before = [&](int tile) { return Row{a.gate.finish(16 * tile + dot.row), a.up.finish(16 * tile + dot.row)}; };
   const auto compute = [&](const Job& job, const Job& next, int out_tile, const Row& row) {
     float sums[2];
     dot.reduce(job, next, sums);
-    if (dot.column < job.columns) a.out[16 * out_tile + dot.row] = to_half<true>(silu(row.gate(sums[0])) * row.up(sums[1]));
+    if (dot.column < job.columns) a.out[16 * out_tile + dot.row] = to_half<true>(gated(row.gate(sums[0]), row.up(sums[1])));
   };
 
 #if EXPERTS
@@ -38,7 +39,7 @@ KERNEL_WITHIN(REGISTERS) decode_gate(const Args a) {
   const auto take_job = [&]() -> Job {
     if (group >= groups.size) return {};
     const Groups::Members members = groups.members(group, Job::own_column());
-    const Job job = {members.expert * tiles + tile, members.count, members.pair / TOP_K};
+    const Job job = {members.expert * tiles + tile, members.count, members.pair / PAIRS_PER_INPUT};
     out_tile = __shfl_sync(~0u, members.pair, dot.column * LANES_PER_COLUMN) * tiles + tile;
     group += group_stride, tile += tile_stride;
     if (tile >= tiles) group++, tile -= tiles;

@@ -20,15 +20,15 @@ class TeamDot : public WarpDot {
   // What a deferred norm has left to do for each token. Once, since a load in the loop would queue behind
   // all the weights on their way. Synchronize the block before `reduce`.
   DEVICE void find_factors(int tokens) const {
-    NO_UNROLL for (int first = 2 * warp; first < tokens; first += blockDim.x / 16) {
+    NO_UNROLL for (int first = 2 * warp; x.squares && first < tokens; first += blockDim.x / 16) {
       const int token = min(first + lane_id() / 16, tokens - 1);
       const float4* parts = reinterpret_cast<const float4*>(x.squares) + token * shape.steps;
       float sum = 0;
-      NO_UNROLL for (int at = row; x.squares && at < shape.steps; at += 32) {
+      NO_UNROLL for (int at = row; at < shape.steps; at += 32) {
         const float4 a = __ldcg(parts + at), b = at + 16 < shape.steps ? __ldcg(parts + at + 16) : float4{};
         sum += ((a.x + a.y) + (a.z + a.w)) + ((b.x + b.y) + (b.z + b.w));
       }
-      const float factor = x.squares ? inverse_root(warp_sum<16>(sum)) : 1;
+      const float factor = inverse_root(warp_sum<16>(sum));
       if (row == 0) factors()[token] = factor;
     }
   }
@@ -48,7 +48,7 @@ class TeamDot : public WarpDot {
     }
     team_barrier<32 * WARPS>(warp / WARPS);
     if (!finishes(job)) return;
-    const float factor = factors()[job.row_of(min(column, job.columns - 1))];
+    const float factor = x.squares ? factors()[job.row_of(min(column, job.columns - 1))] : 1;
     UNROLL for (int m = 0; m < MATRICES; m++) {
       float total = 0;
       UNROLL for (int w = 0; w < WARPS; w++) total += parts[(w * MATRICES + m) * SIZE + threadIdx.x % SIZE];

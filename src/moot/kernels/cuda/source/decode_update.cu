@@ -16,7 +16,7 @@ struct Row {
 };
 
 KERNEL_WITHIN(REGISTERS) decode_update(const Args a) {
-  TeamDot dot(a.shape, a.x, a.matrix.weights, a.matrix.weights);
+  TeamDot dot(a.shape, a.x, a.matrix, a.matrix);
   const auto before = [&](int tile) {
     return Row{a.matrix.finish(16 * tile + dot.row), Cell(a.stream, 16 * tile + dot.row)};
   };

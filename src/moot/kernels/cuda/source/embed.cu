@@ -17,7 +17,7 @@ KERNEL(256, 1) embed(const Args a) {
   const int row = a.token_table[u64(a.slots[blockIdx.x]) * a.max_length + a.positions[blockIdx.x]];
   const float scale = a.table.finish(row).scale * a.scale;
   u32 fragments[4][4];
-  FIRST::decode(a.table.records(row / 16, steps) + step * FIRST::BYTES, fragments);
+  FIRST::decode(a.table.record(row / 16, steps, step), a.table.super(row / 16, steps, step), fragments);
   if (lane_id() / 4 != row % 16 / 2) return;
 
   float* out = a.residual + u64(blockIdx.x) * a.width;

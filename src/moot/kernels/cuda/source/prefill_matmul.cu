@@ -4,6 +4,7 @@
 //
 // No sum is ever split, so a token's result does not depend on TOKENS or on its neighbours.
 // Grid: (bands or pairs of bands, token tiles). With EXPERTS, a token tile is part of one expert's list.
+#include "gated.cuh"
 #include "panels.cuh"
 #include "weights.cuh"
 #if EXPERTS
@@ -28,7 +29,7 @@ struct Args {
   float scale;
 };
 
-constexpr int THREADS = 128, PANEL_BYTES = 128 * TOKENS, RECORD_BYTES = FIRST::BYTES + SECOND::BYTES;
+constexpr int THREADS = 128, PANEL_BYTES = 128 * TOKENS, RECORD_BYTES = FIRST::STAGED_BYTES + SECOND::STAGED_BYTES;
 using Sums = float[2][TOKENS / 2];
 
 // The block's tokens, or pairs.
@@ -37,7 +38,7 @@ struct Columns {
   const int* list;
 
   DEVICE int out_row(int column) const { return EXPERTS ? list[first + column] : first + column; }
-  DEVICE int in_row(int column) const { return OUTPUT == GATE ? out_row(column) / max(TOP_K, 1) : out_row(column); }
+  DEVICE int in_row(int column) const { return out_row(column) / PAIRS_PER_INPUT; }
 };
 
 DEVICE Columns find_columns(const Args& a) {
@@ -66,17 +67,19 @@ DEVICE Columns find_columns(const Args& a) {
 #endif
 }
 
-template <int BYTES>
-DEVICE void copy_record(char* to, const char* from) {
-  UNROLL for (int at = 0; at < BYTES; at += 512) {
-    if (at + 512 <= BYTES || at + 16 * lane_id() < BYTES) copy16(to + at + 16 * lane_id(), from + at + 16 * lane_id());
+template <class E>
+DEVICE void copy_record(char* to, const Matrix<E>& matrix, int tile, int steps, int step) {
+  const int own = 16 * lane_id();
+  const char* from = matrix.record(tile, steps, step) + own;
+  UNROLL for (int at = 0; at < E::BYTES; at += 512) {
+    if (at + 512 <= E::BYTES || at + own < E::BYTES) copy16(to + own + at, from + at);
   }
+  if (own < E::SUPER_BYTES) copy16(to + E::BYTES + own, matrix.super(tile, steps, step) + own);
 }
 
 // Over the first N columns.
 template <int N>
 DEVICE void multiply(const Args& a, const Columns& columns, const int (&tiles)[2], Sums& sums) {
-  const char *first = a.first.records(tiles[0], a.steps), *second = a.second.records(tiles[1], a.steps);
   u32 sources[N / 16];  // in 16-byte chunks
   UNROLL for (int i = 0; i < N / 16; i++) {
     sources[i] = columns.in_row(min(16 * i + int(threadIdx.x) / 8, columns.count - 1)) * a.steps * 8 + threadIdx.x % 8;
@@ -85,8 +88,8 @@ DEVICE void multiply(const Args& a, const Columns& columns, const int (&tiles)[2
   const auto records = [&](int stage) { return panel(STAGES) + (4 * stage + warp_id()) * RECORD_BYTES; };
   const auto fetch = [&](int step, int stage) {
     if (step < a.steps) {
-      copy_record<FIRST::BYTES>(records(stage), first + step * FIRST::BYTES);
-      copy_record<SECOND::BYTES>(records(stage) + FIRST::BYTES, second + step * SECOND::BYTES);
+      copy_record(records(stage), a.first, tiles[0], a.steps, step);
+      copy_record(records(stage) + FIRST::STAGED_BYTES, a.second, tiles[1], a.steps, step);
       char* to = panel(stage) + panel_offset(threadIdx.x / 8, threadIdx.x % 8);
       UNROLL for (int i = 0; i < N / 16; i++) copy16(to + 2048 * i, a.x + 128 * step + 16ull * sources[i]);
     }
@@ -99,8 +102,9 @@ DEVICE void multiply(const Args& a, const Columns& columns, const int (&tiles)[2
     fence_async_units();
     __syncthreads();
     u32 decoded[2][4][4], operands[4][2][4];
-    FIRST::decode(records(stage), decoded[0]);
-    SECOND::decode(records(stage) + FIRST::BYTES, decoded[1]);
+    const char *first = records(stage), *second = first + FIRST::STAGED_BYTES;
+    FIRST::decode(first, first + FIRST::BYTES, decoded[0]);
+    SECOND::decode(second, second + SECOND::BYTES, decoded[1]);
     UNROLL for (int i = 0; i < 32; i++) operands[i / 8][i / 4 % 2][i % 4] = decoded[i / 4 % 2][i / 8][i % 4];
     pin(operands);
     begin_products();
@@ -164,7 +168,7 @@ DEVICE void write_halves(const Args& a, const Columns& columns, const Sums& sums
     const float2 first = result(sums, finish, 0, j), second = result(sums, finish, 1, j);
     u32* row = staged + column_of(j) * STRIDE;
     if constexpr (OUTPUT == GATE) {
-      row[prompt_order(threadIdx.x / 4)] = to_pair<true>(silu(first.x) * second.x, silu(first.y) * second.y);
+      row[prompt_order(threadIdx.x / 4)] = to_pair<true>(gated(first.x, second.x), gated(first.y, second.y));
     } else {
       row[threadIdx.x / 4] = to_pair<true>(first.x, first.y);
       row[32 + threadIdx.x / 4] = to_pair<true>(second.x, second.y);

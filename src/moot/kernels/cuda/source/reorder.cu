@@ -1,0 +1,26 @@
+// Gathers a matmul's input into the order of an act-order weight's columns. A block per row of `out`.
+#include "common.cuh"
+
+struct Args {
+  const Half* x;
+  const float* squares;  // a deferred norm to finish, or null
+  const int* order;      // [experts][width]
+  const int* experts;    // one for each row, or null
+  Half* out;
+  int width, rows_per_input, for_prompt;
+};
+
+KERNEL(256, 1) reorder(const Args a) {
+  wait_and_release();
+  const u64 row = blockIdx.x, input = row / a.rows_per_input;
+  const int padded = ceil_div(a.width, 64) * 64;
+  const int* order = a.order + (a.experts ? a.experts[row] * a.width : 0);
+  const auto place = [&](int column) { return a.for_prompt ? 2 * prompt_order(column / 2) + column % 2 : column; };
+  float squares = 0;
+  for (int part = lane_id(); a.squares && part < padded / 16; part += 32) squares += a.squares[input * (padded / 16) + part];
+  const float factor = a.squares ? inverse_root(warp_sum(squares)) : 1;
+  for (int column = threadIdx.x; column < padded; column += 256) {
+    const float value = column < a.width ? from_pair(a.x[input * padded + place(order[column])]).x : 0;
+    a.out[row * padded + place(column)] = to_half(value * factor);
+  }
+}
