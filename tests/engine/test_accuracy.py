@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.checkpoints import CASES, case_folder
+from tests.support.checkpoints import ALL_CASES, case_folder
 from tests.support.engines import DEVICES, alone, engine_for, request, tokens_of
 from tests.support.forward import random_tokens, transformers_logits
 
@@ -15,7 +15,7 @@ MEAN_ERROR = {"cpu": 0.03, "cuda": 0.08}
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", ALL_CASES)
 def test_log_probabilities_match_transformers(name, device):
     with engine_for(case_folder(name), device, max_num_batched_tokens=32) as engine:
         prompt = random_tokens(70, engine.info.vocab_size).tolist()

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.checkpoints import CASES, case_folder, write_checkpoint
+from tests.support.checkpoints import ALL_CASES, case_folder, write_checkpoint
 from tests.support.forward import load, moot_logits, prompt_batch, random_tokens, transformers_logits
 
 
@@ -18,7 +18,7 @@ def assert_matches(folder, oracle):
     torch.testing.assert_close(moot_logits(model, prompt_batch(tokens)), expected, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", ALL_CASES)
 def test_case_matches_transformers(name):
     assert_matches(case_folder(name), case_folder(name) / "oracle")
 

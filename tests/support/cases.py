@@ -1,6 +1,10 @@
 """The small checkpoints that every device is tested on: keyword arguments of `write_checkpoint`, by name."""
 
+import re
+from importlib.util import find_spec
 from typing import Any
+
+import pytest
 
 
 def case(family: str, format: str, **options: Any) -> dict[str, Any]:
@@ -49,6 +53,16 @@ CASES = {
     "fp8-native": case("qwen3_moe", "fp8-native", hidden_size=160, **experts(3, 2, 144), **heads(2, 1, 128)),
     "fp8-native-stacked": case("qwen3_moe", "fp8-native-bf16-scales", stacked=True, **experts(3, 2, 96)),
     "modelopt-fp8": case("qwen3", "modelopt-fp8"),
+    "modelopt-mixed": case("qwen3_moe", "modelopt-mixed", **experts(4, 2, 32)),
+    "awq": case("qwen3_moe", "awq", **experts(4, 2, 64), **heads(2, 1, 32)),
+    "gptq-act-order": case("qwen3_moe", "gptq-act-order", vocab_size=260, **experts(4, 2, 32)),
+    "gptq-v2-symmetric": case(
+        "llama", "gptq-v2-symmetric", hidden_size=144, num_hidden_layers=1, head_dim=32
+    ),
+    "int4": case("qwen3_moe", "int4", **experts(4, 2, 32)),
+    "int-mixed": case("qwen3_moe", "int-mixed", attention_bias=True, **experts(4, 2, 48)),
+    "granite-mx": case("granitemoe", "mx"),
+    "mxfp4-native": case("qwen3_moe", "mxfp4-native", stacked=True, num_hidden_layers=1),
     # What has broken other engines. Every case has an odd vocabulary, and gate and up at unequal scales.
     "nvfp4-103-experts": case("qwen3_moe", "nvfp4-with-router", hidden_size=48, **experts(103, 8, 16)),
     "2-experts": case("qwen3_moe", "nvfp4", **experts(2, 2, 48)),
@@ -59,3 +73,52 @@ CASES = {
     "fp8-no-tile": case("qwen3_moe", "fp8-small-block", hidden_size=70, **experts(3, 2, 41)),
     "mixed": case("qwen3_moe", "mixed", attention_bias=True),
 }
+
+
+def gguf_case(family: str, *types: str, **options: Any) -> dict[str, Any]:
+    """K-quants need rows of 256 weights, so all else is as small as can be."""
+    small = {"vocab_size": 67, "hidden_size": 256, "num_hidden_layers": 1, "tie_word_embeddings": True}
+    inner = {"intermediate_size": 32, **(experts(3, 2, 32) if family == "qwen3_moe" else {})}
+    shape = (
+        {"num_attention_heads": 2, "num_key_value_heads": 1} if family == "granitemoe" else heads(2, 1, 16)
+    )
+    return {"family": family, "types": types, **small, **inner, **shape, **options}
+
+
+_R1_YARN = {**_YARN, "attention_factor": 1.0}
+"""As in DeepSeek-R1-0528-Qwen3-8B, whose `attn_factor` cancels YaRN's amplitude."""
+_LONG_EXPERTS = {
+    "hidden_size": 32,
+    "intermediate_size": 256,
+    "num_local_experts": 3,
+    "num_experts_per_tok": 2,
+}
+
+GGUF_CASES = {
+    "gguf-q4_k-q5_0": gguf_case("qwen3_moe", "Q4_K", "Q5_0", "Q4_K", tie_word_embeddings=False),
+    "gguf-q6_k-q4_0": gguf_case(
+        "qwen3_moe", "Q6_K", "Q4_0", fused=True, hidden_size=32, **experts(3, 2, 256), **heads(4, 2, 64)
+    ),
+    "gguf-q2_k-q8_0": gguf_case("granitemoe", "Q2_K", "Q8_0", **_LONG_EXPERTS, attention_bias=True),
+    "gguf-q5_k-q5_1": gguf_case(
+        "llama", "Q5_K", "Q5_1", rope_scaling=_LLAMA3, attention_bias=True, mlp_bias=True, **heads(4, 2, 16)
+    ),
+    "gguf-q3_k-iq4_nl": gguf_case("qwen3", "Q3_K", "IQ4_NL", rope_parameters=_R1_YARN),
+    "gguf-iq4_xs-q4_1": gguf_case("qwen3_moe", "IQ4_XS", "Q4_1", split_tensors=5),
+    "gguf-mxfp4-nvfp4": gguf_case(
+        "qwen3_moe", "MXFP4", "NVFP4", hidden_size=64, num_hidden_layers=2, **experts(3, 2, 64)
+    ),
+    "gguf-bf16-f16": gguf_case(
+        "llama", "BF16", "F16", hidden_size=64, rope_scaling={"type": "linear", "factor": 2.0}
+    ),
+    "gguf-iq1": gguf_case("qwen3_moe", "IQ1_S", "IQ1_M", "F16"),
+    "gguf-iq2": gguf_case("llama", "IQ2_XXS", "IQ2_XS", "IQ2_S", "F16"),
+    "gguf-iq3": gguf_case("qwen3", "IQ3_XXS", "IQ3_S", "F16"),
+}
+"""Keyword arguments of `write_gguf_checkpoint`."""
+
+_NEEDS_CODEBOOKS = pytest.mark.skipif(not find_spec("gguf"), reason="IQ1 to IQ3 need the gguf package")
+ALL_CASES = [
+    pytest.param(name, marks=_NEEDS_CODEBOOKS if re.match("gguf-iq[123]", name) else ())
+    for name in CASES | GGUF_CASES
+]

@@ -8,6 +8,7 @@ import json
 import re
 import shutil
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from tests.support.cases import CASES
+from tests.support.cases import ALL_CASES, CASES, GGUF_CASES
 from tests.support.writers import FORMATS, Format, ModelOpt
 
-__all__ = ["CASES", "case_folder", "edit_json", "write_checkpoint"]
+__all__ = ["ALL_CASES", "CASES", "case_folder", "edit_json", "write_checkpoint", "write_gguf_checkpoint"]
 
 STORE = Path(__file__).parents[2] / ".test-models"
 
@@ -64,14 +65,8 @@ def write_checkpoint(
 
     `stacked` keeps the tensors as transformers 5 holds them in memory. `overrides` are configuration.
     """
-    from transformers import AutoConfig, AutoModelForCausalLM
-
     spec, oracle = FORMATS[format], folder / "oracle"
-    settings = json.loads(json.dumps(_COMMON | _FAMILIES[family] | overrides))
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings), dtype=torch.float32)
-    generator = torch.Generator().manual_seed(0)
-    for name, parameter in sorted(model.named_parameters()):
-        parameter.data = _random(name, parameter.shape, generator).to(spec.dtype).float()
+    model = _random_model(family, spec.dtype, overrides)
     model.save_pretrained(oracle, save_original_format=not stacked)
 
     stored, dequantized = {}, {}
@@ -97,15 +92,32 @@ def write_checkpoint(
     return folder
 
 
+def write_gguf_checkpoint(folder: Path, family: str, types: Sequence[str], **options: Any) -> Path:
+    """Likewise in GGUF. The options are those of `write_gguf`, and configuration."""
+    from tests.support.gguf_files import write_gguf
+
+    layout = {key: options.pop(key) for key in ("fused", "split_tensors", "edit") if key in options}
+    model = _random_model(family, torch.float32, options)
+    folder.mkdir(exist_ok=True)
+    write_gguf(folder, model, types, **layout)
+    model.save_pretrained(folder / "oracle")
+    return folder
+
+
 def case_folder(name: str) -> Path:
     """The case's checkpoint, written on first use and again if it or its writers change. Do not edit it."""
-    sources = [Path(__file__).with_name(file).read_text() for file in ("checkpoints.py", "writers.py")]
-    key = hashlib.sha256(json.dumps([CASES[name], sources]).encode()).hexdigest()[:8]
+    case, write, writers = (
+        (GGUF_CASES[name], write_gguf_checkpoint, ["gguf_files.py"])
+        if name in GGUF_CASES
+        else (CASES[name], write_checkpoint, ["writers.py", "packers.py"])
+    )
+    sources = [Path(__file__).with_name(file).read_text() for file in ("checkpoints.py", *writers)]
+    key = hashlib.sha256(json.dumps([case, sources]).encode()).hexdigest()[:8]
     folder = STORE / f"{name}.{key}"
     if not folder.exists():
         STORE.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=STORE) as scratch:
-            written = write_checkpoint(Path(scratch) / name, **CASES[name])
+            written = write(Path(scratch) / name, **case)
             if not folder.exists():
                 written.rename(folder)
     return folder
@@ -116,6 +128,18 @@ def edit_json(path: Path, **changes: Any) -> None:
     values = (json.loads(path.read_bytes()) if path.exists() else {}) | changes
     kept = {key: value for key, value in values.items() if value is not None or key not in changes}
     path.write_text(json.dumps(kept, indent=1))
+
+
+def _random_model(family: str, dtype: torch.dtype, overrides: dict[str, Any]) -> Any:
+    """In float32, with weights that `dtype` holds exactly."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    settings = json.loads(json.dumps(_COMMON | _FAMILIES[family] | overrides))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings), dtype=torch.float32)
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in sorted(model.named_parameters()):
+        parameter.data = _random(name, parameter.shape, generator).to(dtype).float()
+    return model
 
 
 def _random(name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
@@ -162,7 +186,7 @@ def _save_shards(tensors: dict[str, Tensor], folder: Path, count: int) -> None:
 
 
 if __name__ == "__main__":
-    current = {case_folder(name) for name in CASES}
+    current = {case_folder(name) for name in CASES | GGUF_CASES}
     for stale in set(STORE.glob("*.*")) - current:
         shutil.rmtree(stale)
     size = sum(file.stat().st_size for file in STORE.rglob("*"))

@@ -12,6 +12,7 @@ from typing import Any
 
 import tokenizers
 
+from moot.checkpoint.gguf.tokenizer import read_tokenizer
 from moot.core.errors import CheckpointError, RequestError
 
 MARK = "\ua66e"
@@ -42,23 +43,24 @@ def well_formed(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-class Tokenizer:
-    """A folder's tokenizer.json. Without that file every token is empty, and text is refused."""
+def _read_folder(folder: Path) -> tuple[tokenizers.Tokenizer | None, dict[str, Any]]:
+    path = folder / "tokenizer.json"
+    config = read_json(folder / "special_tokens_map.json") | {
+        key: value for key, value in read_json(folder / "tokenizer_config.json").items() if value
+    }
+    try:
+        return tokenizers.Tokenizer.from_file(str(path)) if path.is_file() else None, config
+    except Exception as error:  # the library raises nothing narrower
+        raise CheckpointError(f"{path} cannot be read ({error}); download it again") from error
 
-    def __init__(self, folder: Path) -> None:
-        path = folder / "tokenizer.json"
-        self.present = path.is_file()
-        self.config = read_json(folder / "special_tokens_map.json") | {
-            key: value for key, value in read_json(folder / "tokenizer_config.json").items() if value
-        }
-        try:
-            self._full = (
-                tokenizers.Tokenizer.from_file(str(path))
-                if self.present
-                else tokenizers.Tokenizer(tokenizers.models.BPE())
-            )
-        except Exception as error:  # the library raises nothing narrower
-            raise CheckpointError(f"{path} cannot be read ({error}); download it again") from error
+
+class Tokenizer:
+    """A folder's tokenizer.json, or a GGUF file's. Without one every token is empty, and text is refused."""
+
+    def __init__(self, path: Path) -> None:
+        found, self.config = read_tokenizer(path) if path.is_file() else _read_folder(path)
+        self.present = found is not None
+        self._full = found or tokenizers.Tokenizer(tokenizers.models.BPE())
         self._full.no_truncation()
         self._full.no_padding()
         self._plain = tokenizers.Tokenizer(self._full.model)  # knows no added token

@@ -10,6 +10,15 @@ from typing import Any, NoReturn, TypeVar, cast
 from moot.core.errors import CheckpointError
 
 INDEX = "model.safetensors.index.json"
+MOST_COLUMNS = 2**18
+_MOST = {
+    **dict.fromkeys(("num_hidden_layers", "num_attention_heads", "num_key_value_heads"), 2**10),
+    **dict.fromkeys(("head_dim", "num_experts", "num_local_experts"), 2**12),
+    **dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size", "group_size"), MOST_COLUMNS),
+    "vocab_size": 2**22,
+}
+"""Several times what any published model has. A larger count is damage, and would exhaust time or memory."""
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _LFS_POINTER = b"version https://git-lfs"
 
 T = TypeVar("T")
@@ -30,7 +39,7 @@ class Config:
         check_present(path)
         try:
             values = json.loads(path.read_bytes())
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise CheckpointError(f"{path} is not JSON ({error}); mend it or download it again") from error
         if not isinstance(values, dict):
             raise CheckpointError(f"{path} is not a JSON object; mend it or download it again")
@@ -40,7 +49,9 @@ class Config:
         return self.values.get(key) is not None
 
     def size(self, key: str, default: int | None = None) -> int:
-        return self._get(key, default, "a positive integer", lambda value: type(value) is int and value > 0)
+        most = _MOST.get(key, 2**31 - 1)
+        wanted = f"a positive integer of at most {most}"
+        return self._get(key, default, wanted, lambda value: type(value) is int and 0 < value <= most)
 
     def number(self, key: str, default: float | None = None) -> float:
         def valid(value: Any) -> bool:
@@ -103,7 +114,8 @@ def check_present(path: Path) -> None:
             start = file.read(len(_LFS_POINTER))
     except OSError as error:
         raise CheckpointError(
-            f"cannot read {path} ({error.strerror}); give a complete model folder in safetensors format"
+            f"cannot read {path} ({error.strerror}); give a complete model folder in safetensors format, "
+            "a GGUF file, or a name such as owner/repo:Q4_K_M"
         ) from error
     if start == _LFS_POINTER:
         raise CheckpointError(f"{path} is a Git LFS pointer; run `git lfs pull` in its folder")
@@ -112,10 +124,21 @@ def check_present(path: Path) -> None:
 def shard_names(folder: Path) -> list[str]:
     """The files that hold the weights. The index is trusted for no more than that: some omit tensors."""
     if not (folder / INDEX).exists():
+        if not (folder / "model.safetensors").exists():
+            _refuse_pickles(sorted(map(str, folder.iterdir())))
         return ["model.safetensors"]
     weight_map = Config.read(folder / INDEX).section("weight_map")
     names = sorted({weight_map.text(tensor) for tensor in weight_map.values})
     for name in names:
         if PurePath(name).is_absolute() or ".." in PurePath(name).parts or "\0" in name:
             raise CheckpointError(f"{INDEX} points outside the model's folder, at {name!r}; mend the index")
+    _refuse_pickles(names)
     return names
+
+
+def _refuse_pickles(files: list[str]) -> None:
+    for file in files:
+        if file.endswith(_PICKLES):
+            raise CheckpointError(
+                f"{file} is a pickle, which could run code as it loads; give a model in safetensors format"
+            )

@@ -1,10 +1,11 @@
-"""From a model's name to a folder. Nothing here imports torch."""
+"""From a model's name to a folder or a GGUF file. Nothing here imports torch."""
 
+import glob
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import list_repo_files, snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
     HFValidationError,
@@ -15,6 +16,8 @@ from huggingface_hub.errors import (
 from huggingface_hub.utils.tqdm import tqdm
 
 from moot.checkpoint.files import INDEX, shard_names
+from moot.checkpoint.gguf.names import choose
+from moot.checkpoint.gguf.splits import split_paths
 from moot.core.errors import CheckpointError
 
 _SMALL_FILES = (
@@ -43,17 +46,43 @@ class _Bar(tqdm):
 
 
 def resolve(name: str, revision: str | None = None, *, weights: bool) -> Path:
-    """A folder as it is, or a Hugging Face model's folder in the cache, with its shards if `weights`."""
+    """A model's folder, or its first GGUF file. Of a Hugging Face model, the rest is fetched if `weights`."""
     path = Path(name).expanduser()
     if path.is_dir():
-        return path
+        is_gguf = any(path.glob("*.gguf")) and not any(path.glob("*.safetensors"))
+        return _local_gguf(path, "") if is_gguf else path
     if path.exists():
-        raise CheckpointError(f"{name} is a file; give the folder that holds the model")
+        return split_paths(path)[0]
+    place, _, tag = name.rpartition(":")
+    if place and tag:
+        folder = Path(place).expanduser()
+        return _local_gguf(folder, tag) if folder.is_dir() else _hub_gguf(place, tag, revision, weights)
+    if path.suffix == ".gguf":
+        raise CheckpointError(
+            f"there is no file {name}; check the path, or name a model as owner/repo:Q4_K_M"
+        )
     if not weights:
         return _download(name, revision, _SMALL_FILES)
     folder = _download(name, revision, (*_SMALL_FILES, INDEX))
     commit = folder.name
     return _download(name, commit, shard_names(folder))
+
+
+def _local_gguf(folder: Path, tag: str) -> Path:
+    return split_paths(folder / choose(_gguf_files(folder), tag, str(folder))[0])[0]
+
+
+def _hub_gguf(name: str, tag: str, revision: str | None, weights: bool) -> Path:
+    try:
+        published = list_repo_files(name, revision=revision)
+    except Exception:  # Unlike listing, downloading turns to the cache, or else tells what is wrong.
+        published = _gguf_files(_download(name, revision, ()))
+    files = choose(published, tag, name)
+    return _download(name, revision, [*map(glob.escape, files if weights else files[:1])]) / files[0]
+
+
+def _gguf_files(folder: Path) -> list[str]:
+    return [file.relative_to(folder).as_posix() for file in folder.rglob("*.gguf")]
 
 
 def _download(name: str, revision: str | None, files: Sequence[str]) -> Path:

@@ -1,5 +1,7 @@
 """The engine's options. Each field is a keyword of `moot.LLM` and, with dashes, a command-line flag."""
 
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
 
@@ -8,12 +10,19 @@ from moot.core.errors import ConfigError
 PAGE_TOKENS = 16
 """Tokens in one page of the KV cache, which is also the granularity of prefix hits."""
 
-IsqType = Literal["nvfp4", "fp8", "q8_0"]
+IsqType = Literal[
+    "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q8_1", "q2k", "q3k", "q4k", "q5k", "q6k", "nvfp4", "mxfp4", "fp8"
+]
 
 
-def option(default: Any, text: str) -> Any:
-    """A dataclass field whose help text the command line shows."""
-    return field(default=default, metadata={"help": text})
+def isq_name(spelling: str) -> str:
+    """Any letter case, and llama.cpp's names: Q4_K, Q4_K_S and Q4_K_M are all q4k, and MXFP4_MOE is mxfp4."""
+    return re.sub(r"^(q\d)_?k(_?[sml])?$", r"\1k", spelling.lower()).replace("mxfp4_moe", "mxfp4")
+
+
+def option(default: Any, text: str, respell: Callable[[str], str] = str) -> Any:
+    """A dataclass field whose help text the command line shows. `respell` gives a choice its usual name."""
+    return field(default=default, metadata={"help": text, "respell": respell})
 
 
 def choices(annotation: Any) -> tuple[str, ...]:
@@ -25,11 +34,11 @@ def choices(annotation: Any) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class EngineConfig:
-    model: str = field(metadata={"help": "a folder, or a Hugging Face name"})
+    model: str = field(metadata={"help": "a folder, a GGUF file, or a Hugging Face name (for GGUF, NAME:Q4_K_M)"})
     revision: str | None = option(None, "the branch, tag or commit of a Hugging Face model")
     tokenizer: str | None = option(None, "take the tokenizer and chat template from this folder or name")
     load_format: Literal["auto", "dummy"] = option("auto", "dummy makes random weights from config.json")
-    isq: IsqType | None = option(None, "quantize a plain checkpoint while loading")
+    isq: IsqType | None = option(None, "quantize a plain checkpoint while loading", isq_name)
     device: Literal["auto", "cuda", "cpu"] = option("auto", "auto takes the GPU if there is one")
     dtype: Literal["auto", "bfloat16", "float16"] = option(
         "auto", "the 16-bit type of the KV cache and, on a GPU, of matmul inputs"
@@ -49,8 +58,10 @@ class EngineConfig:
         for spec in fields(self):
             value, allowed = getattr(self, spec.name), choices(spec.type)
             flag = "--" + spec.name.replace("_", "-")
-            if allowed and value is not None and value not in allowed:
-                raise ConfigError(f"{flag} cannot be {value!r}; choose from {', '.join(allowed)}")
+            if allowed and value is not None:
+                if (name := spec.metadata["respell"](str(value))) not in allowed:
+                    raise ConfigError(f"{flag} cannot be {value!r}; choose from {', '.join(allowed)}")
+                object.__setattr__(self, spec.name, name)
             if type(value) is int and value < 1:
                 raise ConfigError(f"{flag} is {value}; give a positive number")
         if not 0 < self.gpu_memory_utilization <= 1:

@@ -67,7 +67,7 @@ Listener = Callable[[Output | EngineError], None]
 @dataclass(frozen=True)
 class ModelInfo:
     folder: Path
-    """Where the model's configuration and tokenizer files are."""
+    """Where the model's configuration and tokenizer are: a folder, or a GGUF file."""
     vocab_size: int
     max_model_len: int
     eos_token_ids: frozenset[int]

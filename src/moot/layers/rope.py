@@ -28,6 +28,8 @@ def read_rope(config: Config, head_dim: int) -> Rope:
     stretch = rope.choice("rope_type" if "rope_type" in rope else "type", _STRETCHES, "default")
     theta = rope.number("rope_theta", config.number("rope_theta", 10000.0))
     inv_freq = 1 / theta ** (torch.arange(0, head_dim, 2) / head_dim)
+    if divisors := config.items("rope_divisors", float):  # GGUF's rope_freqs
+        inv_freq /= torch.tensor(divisors)
     return stretch(Rope(inv_freq, config.size("max_position_embeddings")), rope, theta)
 
 

@@ -14,6 +14,9 @@ from moot.checkpoint import generation, hub
 from moot.checkpoint.base import Checkpoint, Stored
 from moot.checkpoint.dummy import DummyCheckpoint
 from moot.checkpoint.files import Config
+from moot.checkpoint.gguf import config as gguf_config
+from moot.checkpoint.gguf.checkpoint import GgufCheckpoint
+from moot.checkpoint.gguf.splits import read_splits
 from moot.checkpoint.safetensors import SafetensorsCheckpoint
 from moot.checkpoint.scheme import read_scheme
 from moot.checkpoint.shards import Shards
@@ -47,14 +50,14 @@ class ModelSource:
 
     def __init__(self, options: EngineConfig) -> None:
         self.folder = hub.resolve(options.model, options.revision, weights=False)
-        config = Config.read(self.folder / "config.json")
-        self._build, self._isq = partial(find_family(config), config), options.isq
+        self._isq = options.isq
+        (self._open_gguf if self.folder.is_file() else self._open_folder)(options)
 
+    def _open_folder(self, options: EngineConfig) -> None:
+        config = Config.read(self.folder / "config.json")
+        self._configure(config, Config.read(self.folder / "generation_config.json", optional=True))
         declared = config.text("dtype", config.text("torch_dtype", "bfloat16"))
         self.dtype = torch.float16 if declared == "float16" else torch.bfloat16
-        generation_config = Config.read(self.folder / "generation_config.json", optional=True)
-        self.eos_token_ids = generation.eos_token_ids(config, generation_config)
-        self.sampling_defaults = generation.sampling_defaults(generation_config)
 
         scheme = read_scheme(
             config, Config.read(self.folder / "hf_quant_config.json", optional=True), self.dtype
@@ -63,7 +66,27 @@ class ModelSource:
         self._survey(DummyCheckpoint(scheme, torch.float32 if declared == "float32" else self.dtype))
         if options.load_format != "dummy":
             self.folder = hub.resolve(options.model, options.revision, weights=True)
-            self._survey(SafetensorsCheckpoint(Shards(self.folder), scheme.blocks))
+            self._survey(SafetensorsCheckpoint(Shards(self.folder), scheme.declared))
+
+    def _open_gguf(self, options: EngineConfig) -> None:
+        if options.load_format == "dummy":
+            raise ConfigError("--load-format dummy reads config.json; give a model's folder, not a GGUF file")
+        self.folder = hub.resolve(options.model, options.revision, weights=True)
+        metadata, tensors = read_splits(self.folder)
+        config = gguf_config.model_config(metadata, tensors)
+        self._configure(config, gguf_config.generation_config(metadata))
+        self.dtype = torch.bfloat16
+        paired = gguf_config.family_of(metadata).paired_rope
+        checkpoint = GgufCheckpoint(tensors, config.size("head_dim") if paired else None)
+        self._survey(checkpoint)
+        for name, (stored, held) in checkpoint.widening().items():
+            growth = f"from {_size(stored)} to {_size(held)} ({held / stored:.2f} times)"
+            logger.info("%s widens without loss to 4-bit codes, %s", name, growth)
+
+    def _configure(self, config: Config, generation_config: Config) -> None:
+        self._build = partial(find_family(config), config)
+        self.eos_token_ids = generation.eos_token_ids(config, generation_config)
+        self.sampling_defaults = generation.sampling_defaults(generation_config)
 
     def load(self, kernels: Kernels) -> Model:
         columns = ("{task.description}", BarColumn(), DownloadColumn(), TimeRemainingColumn())

@@ -1,0 +1,1 @@
+"""llama.cpp's container. Only `checkpoint`, `blocks`, `codebooks` and `fields` import torch."""

@@ -1,0 +1,169 @@
+"""GGUF's vocabulary, as the tokenizer.json and tokenizer_config.json that it was converted from."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+from typing import Any, NoReturn
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from moot.checkpoint.files import Config
+from moot.checkpoint.gguf.header import read_header
+from moot.core.errors import CheckpointError
+
+_REMEDY = "take the original model's tokenizer with --tokenizer"
+_NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+
+
+class _Kind(IntEnum):
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+
+
+@dataclass(frozen=True)
+class _Splitting:
+    """How text is cut into words before they are merged. The file holds only a name for it."""
+
+    pattern: str | None = None
+    """None is GPT-2's."""
+    digits_first: bool = False
+    nfc: bool = False
+    whole_words: bool = False
+    """A word that is a token stays one, whatever the merges would make of it."""
+    add_bos: bool = False
+    """Where the file does not say."""
+
+
+def _words(digits: str) -> str:
+    return (
+        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{digits}"
+        r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
+_SPLITTINGS = {
+    **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], _Splitting(_words(r"\p{N}"), nfc=True)),
+    **dict.fromkeys(
+        ["llama-bpe", "llama3", "llama-v3"], _Splitting(_words(r"\p{N}{1,3}"), whole_words=True, add_bos=True)
+    ),
+    **dict.fromkeys(["dbrx", "smaug-bpe"], _Splitting(_words(r"\p{N}{1,3}"))),
+    **dict.fromkeys(["smollm", "starcoder", "refact"], _Splitting(digits_first=True)),
+    "gpt-2": _Splitting(),
+}
+
+
+def read_tokenizer(path: Path) -> tuple[Tokenizer | None, dict[str, Any]]:
+    """The tokenizer if the file has one, and its settings, chat templates included."""
+    metadata = read_header(path).metadata
+    if metadata.text("tokenizer.ggml.model", "none") in ("none", "no_vocab"):
+        return None, {}
+    build = _MODELS[_implemented(metadata, "tokenizer.ggml.model", _MODELS)]
+    tokens, kinds = (
+        metadata.items("tokenizer.ggml.tokens", str),
+        metadata.items("tokenizer.ggml.token_type", int),
+    )
+    if not tokens or len(kinds) != len(tokens):
+        _damaged(metadata, f"{len(tokens)} tokens and {len(kinds)} token types")
+    named = {
+        name: tokens[token]
+        for name, key in _NAMED.items()
+        for token in metadata.items(f"tokenizer.ggml.{key}_token_id", int)
+        if 0 <= token < len(tokens)
+    }
+    tokenizer, add_bos = build(metadata, tokens, kinds)
+    tokenizer.add_tokens(
+        [
+            AddedToken(text, special=kind != _Kind.USER_DEFINED, normalized=False)
+            for text, kind in zip(tokens, kinds, strict=True)
+            if kind in (_Kind.UNKNOWN, _Kind.CONTROL, _Kind.USER_DEFINED)
+        ]
+    )
+    before = named.get("bos_token") if metadata.flag("tokenizer.ggml.add_bos_token", add_bos) else None
+    after = named.get("eos_token") if metadata.flag("tokenizer.ggml.add_eos_token") else None
+    tokenizer.post_processor = _surround(tokenizer, before, after)
+    keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+    templates = [
+        {"name": name, "template": metadata.text(key)} for name, key in keys.items() if key in metadata
+    ]
+    return tokenizer, named | {"chat_template": templates}
+
+
+def _byte_level(metadata: Config, tokens: list[str], kinds: list[int]) -> tuple[Tokenizer, bool]:
+    name = _implemented(metadata, "tokenizer.ggml.pre", _SPLITTINGS)
+    # The converter names a splitting by its effect on one text, which has no two spaces before a digit.
+    if (metadata.values.get("general.architecture"), name) == ("granitemoe", "refact"):
+        name = "gpt-2"
+    splitting = _SPLITTINGS[name]
+    merges = [tuple(merge.split(" ")) for merge in metadata.items("tokenizer.ggml.merges", str)]
+    tokenizer = _bpe(metadata, tokens, merges, ignore_merges=splitting.whole_words)
+    steps = [pre_tokenizers.Digits(individual_digits=True)] if splitting.digits_first else []
+    steps += [pre_tokenizers.Split(Regex(splitting.pattern), "isolated")] if splitting.pattern else []
+    steps += [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not splitting.pattern)]
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
+    if splitting.nfc:
+        tokenizer.normalizer = normalizers.NFC()
+    return tokenizer, splitting.add_bos
+
+
+def _sentencepiece(metadata: Config, tokens: list[str], kinds: list[int]) -> tuple[Tokenizer, bool]:
+    """It has scores in place of merges: the pair whose union scores highest merges first."""
+    scores = metadata.items("tokenizer.ggml.scores", float)
+    if len(scores) != len(tokens):
+        _damaged(metadata, f"{len(tokens)} tokens and {len(scores)} scores")
+    if (longest := max(map(len, tokens))) > 512:
+        _damaged(metadata, f"a token of {longest:,} characters")
+    pieces = {
+        text: score for text, score, kind in zip(tokens, scores, kinds, strict=True) if kind == _Kind.NORMAL
+    }
+    merges = [
+        (text[:cut], text[cut:])
+        for text in sorted(pieces, key=lambda text: -pieces[text])
+        for cut in range(len(text) - 1, 0, -1)
+        if text[:cut] in pieces and text[cut:] in pieces
+    ]
+    tokenizer = _bpe(metadata, tokens, merges, byte_fallback=True)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    spaces = [normalizers.Replace(" ", "▁")]
+    if metadata.flag("tokenizer.ggml.add_space_prefix", True):
+        spaces.insert(0, normalizers.Prepend("▁"))
+        steps.append(decoders.Strip(" ", left=1))
+    tokenizer.normalizer, tokenizer.decoder = normalizers.Sequence(spaces), decoders.Sequence(steps)
+    return tokenizer, True
+
+
+_MODELS: dict[str, Callable[[Config, list[str], list[int]], tuple[Tokenizer, bool]]] = {
+    "gpt2": _byte_level,
+    "llama": _sentencepiece,
+}
+"""Each also tells whether a prompt begins with the BOS token, where the file does not say."""
+
+
+def _bpe(metadata: Config, tokens: list[str], merges: list[Any], **options: bool) -> Tokenizer:
+    try:
+        return Tokenizer(models.BPE({text: token for token, text in enumerate(tokens)}, merges, **options))
+    except Exception as error:  # the library raises nothing narrower
+        _damaged(metadata, f"merges that do not fit its tokens ({' '.join(str(error).split()):.100})")
+
+
+def _surround(tokenizer: Tokenizer, before: str | None, after: str | None) -> Any:
+    ends = {name: text for name, text in {"bos": before, "eos": after}.items() if text}
+    special = [
+        {"id": name, "ids": [tokenizer.token_to_id(text)], "tokens": [text]} for name, text in ends.items()
+    ]
+    single = [piece for piece in ("bos", "$A", "eos") if piece == "$A" or piece in ends]
+    return processors.TemplateProcessing(single=single, special_tokens=special)
+
+
+def _implemented(metadata: Config, key: str, options: dict[str, Any]) -> str:
+    if (name := metadata.text(key, "default")) not in options:
+        raise CheckpointError(
+            f"{metadata.origin} has {key} {name!r:.100}, and moot implements {', '.join(options)}; {_REMEDY}"
+        )
+    return name
+
+
+def _damaged(metadata: Config, problem: str) -> NoReturn:
+    raise CheckpointError(f"{metadata.origin} has {problem}; download it again, or {_REMEDY}")

@@ -1,0 +1,39 @@
+"""Each of GGUF's types against the gguf package, on blocks in which every bit is random."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from moot.checkpoint.gguf import blocks
+from moot.checkpoint.gguf.types import NOT_IMPLEMENTED, TensorType
+from tests.support.engines import DEVICES
+from tests.support.gguf_files import random_blocks
+
+each_type = pytest.mark.parametrize("kind", TensorType, ids=lambda kind: kind.name)
+
+
+def test_the_table_of_types_is_the_package_s():
+    ours = {kind.number: kind.name for kind in TensorType} | NOT_IMPLEMENTED
+    assert ours.items() >= {(kind.value, kind.name) for kind in gguf.GGMLQuantizationType}
+    for kind in TensorType:
+        assert (kind.block_weights, kind.block_bytes) == gguf.GGML_QUANT_SIZES[kind.number]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("device", DEVICES)
+@each_type
+def test_every_weight_is_exactly_the_package_s(kind, device, monkeypatch):
+    monkeypatch.setitem(blocks._CHUNK_WEIGHTS, device, 100 * 256)
+    theirs, shape = gguf.GGMLQuantizationType[kind.name], (3, 67, 1024)
+    rows = random_blocks(theirs, shape, np.random.default_rng(0))
+    expected = torch.from_numpy(gguf.dequantize(rows, theirs))
+    weight = blocks.convert(kind, torch.from_numpy(rows).to(device))
+    values = weight.dequantize().cpu()
+
+    # A scale of all ones is NaN by the MX and E4M3 standards, and is refused. The package reads a number.
+    compared = expected.isfinite() & (values.isfinite() | ("FP4" not in kind.name))
+    assert compared.float().mean() > 0.9
+    assert weight.shape == shape and torch.equal(values[compared], expected[compared])
+    assert weight.encoding == blocks.encoding_of(kind)
+    assert weight.nbytes == pytest.approx(weight.encoding.nbytes(shape), abs=3 * 4)
