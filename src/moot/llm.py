@@ -2,11 +2,15 @@
 
 from collections import deque
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, fields, replace
 from numbers import Integral
 from operator import index as as_index
 from os import PathLike, fspath
 from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import track
 
 from moot.chat.conversation import ToolCall
 from moot.chat.events import Reply, calls_of, ranked, reasoning_of, text_of
@@ -72,7 +76,12 @@ class LLM:
         self.frontend = Frontend(self.engine, chat_format)
 
     def generate(
-        self, prompts: PromptInput | Sequence[PromptInput], sampling_params: Params = None, **sampling: Any
+        self,
+        prompts: PromptInput | Sequence[PromptInput],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = False,
+        **sampling: Any,
     ) -> list[RequestOutput]:
         """Continue one prompt or several: texts, lists of token ids, or {"prompt_token_ids": ids}.
 
@@ -80,7 +89,9 @@ class LLM:
         """
         one = isinstance(prompts, str | Mapping) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
         given = [_text_or_tokens(prompt) for prompt in ([prompts] if one else prompts)]
-        results = self._run([*map(self.frontend.completion_prompt, given)], sampling_params, sampling)
+        results = self._run(
+            [*map(self.frontend.completion_prompt, given)], sampling_params, sampling, use_tqdm
+        )
         return [
             replace(result, prompt=prompt) if isinstance(prompt, str) else result
             for prompt, result in zip(given, results, strict=True)
@@ -98,6 +109,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
+        use_tqdm: bool = False,
         **sampling: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation or several, in the shape of OpenAI's Chat Completions."""
@@ -115,7 +127,9 @@ class LLM:
             )
             for conversation in (messages if several else [messages])
         ]
-        return self._run([*map(self.frontend.chat_prompt, conversations)], sampling_params, sampling)
+        return self._run(
+            [*map(self.frontend.chat_prompt, conversations)], sampling_params, sampling, use_tqdm
+        )
 
     def close(self) -> None:
         """Free the model's memory."""
@@ -128,7 +142,7 @@ class LLM:
         self.close()
 
     def _run(
-        self, prompts: Sequence[Prompt], params: Params, overrides: dict[str, Any]
+        self, prompts: Sequence[Prompt], params: Params, overrides: dict[str, Any], progress: bool
     ) -> list[RequestOutput]:
         params = self.frontend.sampling() if params is None else params
         each = [params] * len(prompts) if isinstance(params, SamplingParams) else params
@@ -140,7 +154,10 @@ class LLM:
             (prompt, replace(sampling, **overrides)) for prompt, sampling in zip(prompts, each, strict=True)
         ]
         generation = self.frontend.generation(jobs)
-        deque(generation.steps(), maxlen=0)
+        with closing(generation.steps()) as steps:
+            ends = (step for step in steps if step.finish)
+            total, console = len(generation.replies), Console(stderr=True)
+            deque(track(ends, "Generating", total, console=console, disable=not progress), maxlen=0)
         replies = iter(generation.replies)
         return [self._result([next(replies) for _ in range(sampling.n)]) for _, sampling in jobs]
 

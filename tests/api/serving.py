@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import anthropic
 import openai
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from moot.api.app import create_server
 from moot.api.service import Service
@@ -84,7 +85,7 @@ class ChatClient(Client):
             {"tools": tools} if tools else {}
         )
         if self.stream:
-            state = openai.lib.streaming.chat.ChatCompletionStreamState()
+            state = ChatCompletionStreamState()
             for chunk in self.openai.chat.completions.create(
                 **request, stream=True, stream_options={"include_usage": True}
             ):

@@ -4,6 +4,7 @@ import json
 
 import openai
 
+from moot.api.messages.request import CountRequest
 from tests.api.test_protocols import BARE, CHAT, COMPLETIONS, MESSAGES, RESPONSES, WITH_TOOLS
 from tests.chat.scripted import HELLO
 from tests.chat.test_parsing import PATH, xml
@@ -187,6 +188,17 @@ def test_claude_codes_requests_share_their_prefix(server):
     turns = "system\nBe brief.", "user\nHello", "user\nA note."
     expected = "".join(f"<|im_start|>{turn}<|im_end|>\n" for turn in turns) + "<|im_start|>assistant\n"
     assert prompt(1, "Hello") == prompt(2, [{"type": "text", "text": "Hello"}]) == expected
+
+
+def test_a_reminder_beside_a_result_is_no_new_turn():
+    def roles(text):
+        blocks = [{"type": "tool_result", "tool_use_id": "a"}, {"type": "text", "text": text}]
+        request = CountRequest(messages=[*HELLO, {"role": "user", "content": blocks}])
+        return [message.role for message in request.conversation().messages]
+
+    reminder = "<system-reminder>\nA note.\n</system-reminder>"
+    assert roles(reminder * 2) == ["user", "tool", "system"]
+    assert roles(f"{reminder}Stop!{reminder}") == ["user", "tool", "user"]
 
 
 def test_an_assistants_last_message_is_a_prefill(server):

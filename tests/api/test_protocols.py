@@ -234,37 +234,59 @@ SAMPLING = {
     "min_tokens": 0,
 }
 RICH = {
-    CHAT: WITH_TOOLS[CHAT] | SAMPLING | {
+    CHAT: WITH_TOOLS[CHAT]
+    | SAMPLING
+    | {
         "messages": [
             *user({"type": "text", "text": "a"}),
-            {"role": "assistant", "reasoning": "a", "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": "{}"}}]},
+            {
+                "role": "assistant",
+                "reasoning": "a",
+                "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": "{}"}}],
+            },
             {"role": "tool", "tool_call_id": "a", "content": "a"},
         ],
         "tool_choice": {"type": "function", "function": {"name": "open_file"}},
         "response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "object"}}},
-        "chat_template_kwargs": {"a": 1}, "stream_options": {"include_usage": True}, "stop": ["z"], "max_tokens": 9,
+        "chat_template_kwargs": {"a": 1},
+        "stream_options": {"include_usage": True},
+        "stop": ["z"],
+        "max_tokens": 9,
     },
-    RESPONSES: WITH_TOOLS[RESPONSES] | {
+    RESPONSES: WITH_TOOLS[RESPONSES]
+    | {
         "input": [
             *user({"type": "input_text", "text": "a"}),
             {"type": "reasoning", "summary": [{"text": "a"}]},
             {"type": "function_call", "name": "f", "call_id": "a", "arguments": "{}"},
             {"type": "function_call_output", "call_id": "a", "output": "a"},
         ],
-        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "open_file"}]},
-        "reasoning": {"effort": "low"}, "text": {"format": {"type": "text"}}, "metadata": {"a": "b"},
+        "tool_choice": {
+            "type": "allowed_tools",
+            "mode": "auto",
+            "tools": [{"type": "function", "name": "open_file"}],
+        },
+        "reasoning": {"effort": "low"},
+        "text": {"format": {"type": "text"}},
+        "metadata": {"a": "b"},
     },
-    MESSAGES: WITH_TOOLS[MESSAGES] | {
+    MESSAGES: WITH_TOOLS[MESSAGES]
+    | {
         "system": [{"type": "text", "text": "a"}],
         "messages": [
             *HELLO,
-            {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "f", "input": {"a": 1}}]},
+            {
+                "role": "assistant",
+                "content": [{"type": "tool_use", "id": "a", "name": "f", "input": {"a": 1}}],
+            },
             *user({"type": "tool_result", "tool_use_id": "a", "content": "a", "is_error": False}),
         ],
-        "thinking": {"type": "enabled", "budget_tokens": 5}, "tool_choice": {"type": "auto"}, "stop_sequences": ["z"],
+        "thinking": {"type": "enabled", "budget_tokens": 5},
+        "tool_choice": {"type": "auto"},
+        "stop_sequences": ["z"],
     },
     COMPLETIONS: SAMPLING | {"prompt": [[1, 2]], "echo": True, "logprobs": 1, "n": 1, "max_tokens": 3},
-}  # fmt: skip
+}
 ODD = [
     None,
     True,

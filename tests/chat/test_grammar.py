@@ -8,6 +8,7 @@ import jsonschema
 import numpy as np
 import pytest
 
+from moot.chat.conversation import ToolCall
 from moot.chat.events import calls_of, reasoning_of, text_of
 from moot.core.errors import RequestError
 from tests.chat.scripted import DIALECTS, TOOLS, ScriptedEngine, ask, scripted_frontend
@@ -68,7 +69,7 @@ SCHEMAS = {
 
 
 class RandomEngine(ScriptedEngine):
-    """Samples among the allowed tokens. So that replies end, it leans to markup, and to closing markup most."""
+    """Samples among the allowed tokens. So that replies end, it leans to closing markup."""
 
     def __init__(self, folder):
         super().__init__(folder)
@@ -160,7 +161,10 @@ NATURAL = [
     ("qwen3_coder", xml(f"<parameter=count>\n1\n</parameter>\n<parameter=start>-2</parameter>\n\n{PATH}")),
     ("qwen3_coder", xml("<parameter=path>\na</parameter>\n<parameter=start>\n2\n</parameter>")),
     ("qwen3_coder", xml("<parameter=path>\na")),
-    ("qwen3_coder", xml(f"<parameter=steps>\n{json.dumps(PLAN['steps'], indent=2)}\n</parameter>", "set_plan")),
+    (
+        "qwen3_coder",
+        xml(f"<parameter=steps>\n{json.dumps(PLAN['steps'], indent=2)}\n</parameter>", "set_plan"),
+    ),
     ("qwen3_coder", xml(f"<parameter=steps>\n{PLAN['steps']!r}\n</parameter>", "set_plan")),
     ("qwen3_coder", xml(PATH) + "\n" + xml(PATH)),
     *[("qwen3_coder", saved(text)) for text in VALUES_WITH_TAGS],
@@ -169,12 +173,23 @@ NATURAL = [
     ("granite", f"<tool_call>[{JSON}, {PRETTY}]"),
     ("granite", f"<|tool_call|>[{JSON}]"),
     ("llama4", f"[set_plan(steps={PLAN['steps']!r}), open_file(start = 1, path='a'), repo_status()]"),
-    ("llama4", '<|python_start|>{"type": "function", "name": "open_file", "parameters": {"path": "a"}}<|python_end|>'),
+    (
+        "llama4",
+        '<|python_start|>{"type": "function", "name": "open_file", '
+        '"parameters": {"path": "a"}}<|python_end|>',
+    ),
     ("gpt_oss", HARMONY + "<|call|>"),
     ("gpt_oss", "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant" + HARMONY + "<|call|>"),
-    ("gpt_oss", ' to=functions.open_file<|channel|>commentary json<|message|>{"start": 1, "path": "a"}<|call|>'),
-    ("deepseek_v3", '<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>open_file\n```json\n{"start": 1, "path": "a"}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>'),
-]  # fmt: skip
+    (
+        "gpt_oss",
+        ' to=functions.open_file<|channel|>commentary json<|message|>{"start": 1, "path": "a"}<|call|>',
+    ),
+    (
+        "deepseek_v3",
+        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>open_file\n"
+        '```json\n{"start": 1, "path": "a"}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>',
+    ),
+]
 
 
 @pytest.mark.parametrize("choice", ["auto", "required"])
@@ -196,6 +211,7 @@ def test_natural_ways_to_write_a_call_are_allowed(dialect, output, choice):
         ("qwen3_coder", f"<tool_call>\n<function=open_file>\n{PATH}\n</function>\n</tool_call", "}"),
         ("qwen3_coder", f"{xml(PATH)}\n<tool_call>\n<function=open_file>\n<parameter=", "file>"),
         ("qwen3_coder", "<tool_call>\n<function=unknown>\n<parameter=a", "}"),
+        ("qwen3_coder", xml("<parameter=path>\nno text follows", "save_file"), ""),
         ("hermes", '<tool_call>\n{"name": "open_file", "arguments": {"path": "half', ""),
         ("hermes", '<tool_call>\n{"name": "open_file", "arguments": {"path": ', "7}}"),
         ("hermes", '{"name": "open_file", "arguments": {', "}}"),
@@ -241,6 +257,18 @@ def test_the_name_is_free_only_under_auto(dialect, output):
     assert forbidden(dialect, output, tool_choice="required")[0] is not None
 
 
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_arguments_that_precede_the_name_and_do_not_fit_it_are_written_again(choice):
+    misfit = '<tool_call>[{"arguments": {"path": "ls"}, "name": "run_shell"'
+    assert forbidden("granite", misfit + "}]", tool_choice=choice)[0] is not None
+    assert forbidden("granite", misfit + ', "arguments": {"path": "ls"}}]', tool_choice=choice)[0] is not None
+    for key in ("arguments", "parameters"):
+        refused, reply = forbidden(
+            "granite", misfit + f', "{key}": {{"command": "ls"}}}}]', tool_choice=choice
+        )
+        assert (refused, reply.events) == (None, [ToolCall("run_shell", {"command": "ls"})])
+
+
 @pytest.mark.parametrize("dialect", DIALECTS)
 def test_choices_are_enforced_on_random_sampling(dialect):
     chat = frontend(dialect, engine=RandomEngine)
@@ -269,7 +297,11 @@ def test_none_keeps_the_tools_in_the_prompt_and_forbids_calls(dialect, output):
     assert refused is not None and not calls_of(reply.events)
     assert "open_file" in frontend(dialect).engine.prompt()
     prose = "<|channel|>final<|message|>" * (dialect == "gpt_oss") + "Use <b>open_file</b> {sometimes}."
-    assert forbidden(dialect, prose, tool_choice="none")[0] is None
+    output = HARMONY if dialect == "gpt_oss" else output
+    after = "<|end|><|start|>assistant" if dialect == "gpt_oss" else "\n"
+    refused, reply = forbidden(dialect, prose + after + output, tool_choice="none")
+    assert (refused, reply.finish.reason, calls_of(reply.events)) == (None, "stop", [])
+    assert text_of(reply.events).strip() == "Use <b>open_file</b> {sometimes}."
 
 
 @pytest.mark.parametrize("kwargs", [{}, {"enable_thinking": True}])
@@ -328,6 +360,16 @@ def test_more_properties_than_a_rule_can_count():
     output = "<tool_call>" + json.dumps({"name": "f", "arguments": dict.fromkeys(reversed(keys), 1)})
     refused, reply = forbidden("hermes", output, [wide])
     assert (refused, len(calls_of(reply.events)[0].arguments)) == (None, 70)
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_hundreds_of_tools(choice):
+    tools = [
+        tool(f"f{n}", {f"k{n}_{m}": {"type": "string"} for m in range(10)}, [f"k{n}_0"]) for n in range(300)
+    ]
+    output = '<tool_call>[{"arguments": {"k7_3": "a", "k7_0": "b"}, "name": "f7"}'
+    assert forbidden("granite", output + "]", tools, tool_choice=choice)[0] is None
+    assert forbidden("granite", output.replace("f7", "f8") + "]", tools, tool_choice=choice)[0] is not None
 
 
 def test_an_answer_format_beyond_the_grammar_is_refused():

@@ -1,4 +1,5 @@
 import json
+import textwrap
 import time
 from itertools import pairwise
 
@@ -62,60 +63,14 @@ def test_a_limit_anywhere_releases_only_whole_calls_and_leaks_no_markup(case):
         assert len(leaked) < 3 or (expected["content"] or "").startswith(leaked), reply
 
 
-FRAGMENTS = [
-    *[
-        "<tool_call>",
-        "</tool_call>",
-        "<function=",
-        "open_file",
-        "repo_status",
-        "</function>",
-        "<parameter=",
-        "path",
-        "</parameter>",
-        "<think>",
-        "</think>",
-        "```",
-        "`",
-        "~~~",
-        ">",
-        "<",
-        "{",
-        "}",
-        "[",
-        "]",
-        "(",
-        ")",
-        "=",
-        ",",
-        ":",
-        '"',
-        "'",
-        "\\",
-        '"name"',
-        '"arguments"',
-        '{"name":"open_file","arguments":',
-        '{"path":"a"}',
-        "<|tool_call|>",
-        "<｜tool▁calls▁begin｜>",
-        "<｜tool▁call▁begin｜>",
-        "<｜tool▁sep｜>",
-        "<｜tool▁call▁end｜>",
-        "function",
-        "json",
-        "<|channel|>",
-        "<|message|>",
-        "<|end|>",
-        "<|start|>assistant",
-        "analysis",
-        "final",
-        "to=functions.",
-        "<|python_start|>",
-        "é",
-        "7",
-    ],
-    *[" ", "\n", "\n\n", "<function=open_file>\n", "<parameter=path>\n", "\n</parameter>\n"],
-]
+_WORDS = """
+    <tool_call> </tool_call> <function= open_file repo_status </function> <parameter= path </parameter>
+    <think> </think> ``` ` ~~~ > < { } [ ] ( ) = , : " ' \\ "name" "arguments" {"path":"a"} é 7
+    {"name":"open_file","arguments": <|tool_call|> <|python_start|> function json
+    <｜tool▁calls▁begin｜> <｜tool▁call▁begin｜> <｜tool▁sep｜> <｜tool▁call▁end｜>
+    <|channel|> <|message|> <|end|> <|start|>assistant analysis final to=functions.
+"""
+FRAGMENTS = [*_WORDS.split(), " ", "\n", "<function=open_file>\n", "<parameter=path>\n", "\n</parameter>\n"]
 soup = st.lists(st.sampled_from(FRAGMENTS), max_size=25).map("".join)
 
 
@@ -158,7 +113,7 @@ HARMONY = '<|channel|>commentary to=functions.open_file <|constrain|>json<|messa
 VALUES_WITH_TAGS = [
     's = "<tool_call><function=f><parameter=a>1</parameter></function></tool_call>"\nprint(s)',
     "<tool_call><function=f><parameter=a>1</parameter></function></tool_call>\nis a call",
-    "    <function=open_file>\n    <parameter=path>\n    x\n    </parameter>\n    </function>\n    </tool_call>",
+    textwrap.indent(xml(PATH), "    "),
     '<parameter name="a">1</parameter>\n<parameter name="b">2</parameter>',
     '<parameter name="path">1</parameter>\n<parameter name="path">2</parameter>',
     "<job>\n  <parameter>\n  </parameter>",
@@ -166,6 +121,11 @@ VALUES_WITH_TAGS = [
     "<tool_call>\n{}\n</tool_call>\nand more",
     "Use <parameter=path> then </function>.",
     "<parameter=unknown>\nstays",
+    "</function>\n</tool_call>\nends a call",
+    "It ends:\n</function>\n</tool_call>",
+    xml("", "repo_status") + "\n" + xml("", "repo_status"),
+    "<function=open_file>\n<parameter=path>",
+    "<text>\na\n</text>",
     "a <",
     "</",
     "",
@@ -180,6 +140,9 @@ RECOVERED = {
         (xml('<parameter name="path">a</parameter>\n<parameter="start">2</parameter>'), [OPEN_AT]),
         (xml("  <parameter=path>\na\n  </parameter>\n  <parameter=start>\n  2\n  </parameter>"), [OPEN_AT]),
         (xml("<parameter=path>a</parameter></parameter>"), [OPEN]),
+        (xml("<parameter path>\na\n</parameter=path>\nparameter=start>\n2\n</parameter>"), [OPEN_AT]),
+        (xml("<parameter=path>\na\n</path>\n<parameter=start>\n2\n</start>"), [OPEN_AT]),
+        (xml("<parameter=path>\na") + "\n" + xml("<parameter=path>\na"), [OPEN, OPEN]),
         (xml("<parameter=path>\na</parameter></function>\n</tool_call>")[:-25], [OPEN]),
         (f"<tool_call>\n<function=open_file}}\n{PATH}\n</function}}\n</tool_call}}", [OPEN]),
         (f"<tool_call>\n<function=open_file\n{PATH}\n</function>\n</tool_call>\n</tool_call>", [OPEN]),
@@ -188,15 +151,23 @@ RECOVERED = {
         (f"<tool_call>\n<function=open_file>\n{PATH}\n</func", [OPEN]),
         (f"<tool_call>\n<function=open_file>\n{PATH[:-4]}", [OPEN]),
         (f"<tool_call>\n<function=open_file>\n{PATH}\n{xml('', 'repo_status')}", [OPEN, STATUS]),
-        (f"<tool_call>\n<function=open_file>\n{PATH}\n</function>\n<function=repo_status>\n</function>", [OPEN, STATUS]),
+        (
+            f"<tool_call>\n<function=open_file>\n{PATH}\n</function>\n<function=repo_status>\n</function>",
+            [OPEN, STATUS],
+        ),
         ("<tool_call>\n<function=open_file>\n<parameter=path>\na\n</tool_call>", [OPEN]),
         ("<function=open_file>\n<parameter=path>\na\n</function>", [OPEN]),
         ("<tool_call>\n<function=repo_status>", [STATUS]),
         (xml(PATH) + "\n<tool_call>\n", [OPEN]),
         (f"<tool_call>\n{JSON}\n</tool_call>", [OPEN]),
-        (xml("<parameter=needle>\n{\"a\": 1}\n</parameter>", "find_text"), [("find_text", {"needle": '{"a": 1}'})]),
-        (xml("<parameter=steps>\n[{'title': \"it's\", \"done\": true},]\n</parameter>", "set_plan"),
-         [("set_plan", {"steps": [{"title": "it's", "done": True}]})]),
+        (
+            xml('<parameter=needle>\n{"a": 1}\n</parameter>', "find_text"),
+            [("find_text", {"needle": '{"a": 1}'})],
+        ),
+        (
+            xml('<parameter=steps>\n[{\'title\': "it\'s", "done": true},]\n</parameter>', "set_plan"),
+            [("set_plan", {"steps": [{"title": "it's", "done": True}]})],
+        ),
         (xml("<parameter=start>\nsoon\n</parameter>"), [("open_file", {"start": "soon"})]),
         (xml("<parameter=ratio>\n1e999\n</parameter>", "run_lint"), [("run_lint", {"ratio": "1e999"})]),
         *[(saved(text), [("save_file", {"text": text, "path": "a"})]) for text in VALUES_WITH_TAGS],
@@ -213,7 +184,10 @@ RECOVERED = {
         ("<tool_call>{'name': 'open_file', 'arguments': {'path': 'a',},}</tool_call>", [OPEN]),
         ('<tool_call>{name: "open_file", arguments: {path: "a"}}</tool_call>', [OPEN]),
         ('<tool_call>{"name": "repo_status", "arguments": null}', [STATUS]),
-        ('<tool_call>{"name": "open_file", "arguments": {"path": "\\d\n"}}', [("open_file", {"path": "\\d\n"})]),
+        (
+            '<tool_call>{"name": "open_file", "arguments": {"path": "\\d\n"}}',
+            [("open_file", {"path": "\\d\n"})],
+        ),
     ],
     "granite": [
         (f"<tool_call>[{JSON}]", [OPEN]),
@@ -223,26 +197,32 @@ RECOVERED = {
     ],
     "deepseek_v31": [
         (DEEPSEEK, [OPEN]),
+        (f"{DEEPSEEK}<｜tool▁call▁end｜>repo_status<｜tool▁sep｜>{{}}", [OPEN, STATUS]),
         (f"<｜tool▁calls▁begin｜>{DEEPSEEK}{DEEPSEEK}<｜tool▁call▁e", [OPEN, OPEN]),
         ("<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>repo_status<｜tool▁sep｜><｜tool▁call▁end｜>", [STATUS]),
     ],
     "deepseek_v3": [
         ('<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>open_file\n{"path": "a"}', [OPEN]),
-        ('<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>open_file\n```json\n{"path": "a"}\n``', [OPEN]),
+        (
+            "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>open_file\n"
+            '```json\n{"path": "a"}\n``',
+            [OPEN],
+        ),
     ],
     "llama4": [
         ("[open_file(path='a', start=2), repo_status()]", [OPEN_AT, STATUS]),
         ('<|python_start|>[open_file(path="a")]<|python_end|>', [OPEN]),
-        ('<|python_start|>[unknown(x=(1, -2.5))]', [("unknown", {"x": [1, -2.5]})]),
+        ("<|python_start|>[unknown(x=(1, -2.5))]", [("unknown", {"x": [1, -2.5]})]),
         ('[open_file(path="""a")]\n""")', [("open_file", {"path": 'a")]\n'})]),
         (f"{JSON}; {JSON}", [OPEN, OPEN]),
+        ("[unknown(x=1), repo_status()]", [("unknown", {"x": 1}), STATUS]),
     ],
     "gpt_oss": [
         (f"{HARMONY}<|call|><|start|>assistant{HARMONY}", [OPEN, OPEN]),
         ('<|channel|>commentary to=functions.open_file{"path": "a"}', [OPEN]),
         ("<|channel|>commentary to=functions.repo_status<|channel|>commentary<|message|>", [STATUS]),
     ],
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize(
@@ -315,6 +295,13 @@ def test_a_call_may_directly_follow_prose(prose, dialect, call):
     )
 
 
+def test_prose_may_follow_a_call_whose_last_value_is_unclosed():
+    unclosed = xml("<parameter=path>\na")
+    reply = parse_reply(iter(f"{unclosed}\nAnd:\n{unclosed}\nDone."), dialect="qwen3_coder", tools=ALL_TOOLS)
+    assert [tuple(call.values()) for call in reply["tool_calls"]] == [OPEN, OPEN]
+    assert reply["content"] == "And:\nDone."
+
+
 DRAFT = "<tool_call>\n<function=run_shell>\n<parameter=command>\nrm -r... no"
 
 
@@ -324,6 +311,8 @@ DRAFT = "<tool_call>\n<function=run_shell>\n<parameter=command>\nrm -r... no"
         ("<think>\nHm.\n</think>\n\n    indented", "Hm.", "    indented", []),
         ("Strip `</think>` first.\n</think>\nDone.", "Strip `</think>` first.", "Done.", []),
         ("```py\nunclosed\n</think>\nDone </think>", "```py\nunclosed", "Done </think>", []),
+        ("Print the </think> tag.\n</think>\nDone.", "Print the </think> tag.", "Done.", []),
+        ("Hm </think> Done.", "Hm", " Done.", []),
         ("Call `f`</think>Done.", "Call `f`", "Done.", []),
         (f"{DRAFT}\n</think>\n\n{xml(PATH)}", DRAFT, None, [OPEN]),
         (f"{xml(PATH)}\nNo.", f"{xml(PATH)}\nNo.", None, []),

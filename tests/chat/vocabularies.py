@@ -17,21 +17,30 @@ CASES = [json.loads(line) for line in Path(__file__).with_name("cases.jsonl").re
 
 STORE = Path(__file__).parents[2] / ".test-models"
 
-_SPECIAL = """<|im_end|> <|im_start|> <|tool_call|> <|start_of_role|> <|end_of_role|> <|end_of_text|> <|start|>
-<|channel|> <|constrain|> <|message|> <|end|> <|call|> <|return|> <|python_start|> <|python_end|>
-<｜end▁of▁sentence｜>"""
-_ADDED = """<think> </think> <tool_call> </tool_call> <tool_response> </tool_response> <｜User｜> <｜Assistant｜>
-<｜tool▁calls▁begin｜> <｜tool▁calls▁end｜> <｜tool▁call▁begin｜> <｜tool▁call▁end｜> <｜tool▁sep｜>"""
+_SPECIAL = """
+    <|im_end|> <|im_start|> <|tool_call|> <|start_of_role|> <|end_of_role|>
+    <|end_of_text|> <|start|> <|channel|> <|constrain|> <|message|> <|end|> <|call|>
+    <|return|> <|python_start|> <|python_end|> <｜end▁of▁sentence｜>
+"""
+_ADDED = """
+    <think> </think> <tool_call> </tool_call> <tool_response> </tool_response> <｜User｜>
+    <｜Assistant｜> <｜tool▁calls▁begin｜> <｜tool▁calls▁end｜> <｜tool▁call▁begin｜>
+    <｜tool▁call▁end｜> <｜tool▁sep｜>
+"""
 
 _QWEN_SHA256 = "b2b1b8dfb5cc5f024bafc373121c6aba3f66f9a5a0269e243470a1de16a33186"
 _QWEN_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
     r"|\s+(?!\S)|\s+"
 )
-_QWEN_SPECIAL = """endoftext im_start im_end object_ref_start object_ref_end box_start box_end quad_start
-quad_end vision_start vision_end vision_pad image_pad video_pad"""
-_QWEN_ADDED = """<tool_call> </tool_call> <|fim_prefix|> <|fim_middle|> <|fim_suffix|> <|fim_pad|> <|repo_name|>
-<|file_sep|> <tool_response> </tool_response> <think> </think>"""
+_QWEN_SPECIAL = """
+    endoftext im_start im_end object_ref_start object_ref_end box_start box_end quad_start
+    quad_end vision_start vision_end vision_pad image_pad video_pad
+"""
+_QWEN_ADDED = """
+    <tool_call> </tool_call> <|fim_prefix|> <|fim_middle|> <|fim_suffix|> <|fim_pad|>
+    <|repo_name|> <|file_sep|> <tool_response> </tool_response> <think> </think>
+"""
 
 _scratch = tempfile.TemporaryDirectory()
 

@@ -49,6 +49,13 @@ def test_generate_takes_each_form_of_prompt(llm):
     assert llm.generate([]) == []
 
 
+def test_progress_goes_to_standard_error_on_request(llm, capsys):
+    llm.generate("Hello", max_tokens=1)
+    assert capsys.readouterr() == ("", "")
+    llm.generate("Hello", max_tokens=1, use_tqdm=True)
+    assert "Generating" in capsys.readouterr().err
+
+
 def test_choices_and_logprobs(llm):
     (result,) = llm.generate(
         "Hello", n=3, seed=1, max_tokens=4, logprobs=2, prompt_logprobs=0, ignore_eos=True

@@ -27,11 +27,11 @@ class Choice:
         steering: Steering,
         guard: LoopGuard | None,
         eos_tokens: frozenset[int],
-        one_call: bool,
+        max_calls: int | None,
     ) -> None:
         self._index, self._sampling, self._token_bytes = index, sampling, token_bytes
         self._parser, self._steering, self._guard = parser, steering, guard
-        self._eos_tokens, self._one_call = eos_tokens, one_call
+        self._eos_tokens, self._max_calls = eos_tokens, max_calls
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._stops = StopStrings(sampling.stop, include=sampling.include_stop_str_in_output)
         self._unsent: deque[tuple[list[Event], Finish | None, bool]] = deque()
@@ -59,7 +59,9 @@ class Choice:
         else:
             events = self._release(parser.feed(self._decoder.decode(self._token_bytes(token))))
             self._steering.advance(token, self._decoder.getstate()[0])
-            if self._loops(token, ends_call=parser.num_calls > num_calls):
+            if self._max_calls == 0 and parser.phase == "answer" and parser.in_call:
+                events += self._end(Finish("stop"), cut=True)  # banning its markup would only garble it
+            elif self._loops(token, ends_call=parser.num_calls > num_calls):
                 events += self._end(Finish("length", "repetition"), cut=True)
             self._watch_thought()
         self._unsent.append((events, self._finish, in_reasoning))
@@ -100,21 +102,18 @@ class Choice:
     def _release(self, events: Sequence[Event]) -> list[Event]:
         """Stop strings end the answer's text. They never cut reasoning or a call."""
         released: list[Event] = []
+        may_stop = self._sampling.stop and self._num_tokens > self._sampling.min_tokens
         for event in events:
             if self._finish:
                 break
-            if (
-                isinstance(event, Text)
-                and self._sampling.stop
-                and self._num_tokens > self._sampling.min_tokens
-            ):
+            if isinstance(event, Text) and may_stop:
                 released += _text(self._stops.feed(event.text))
                 if self._stops.found:
                     self._conclude(Finish("stop", self._stops.found))
             elif isinstance(event, ToolCall):
-                released += [*_text(self._stops.flush()), event]
-                self._has_call = True
-                if self._one_call:
+                self._has_call = self._max_calls != 0
+                released += _text(self._stops.flush()) + [event] * self._has_call
+                if self._max_calls is not None:
                     self._conclude(Finish("stop"))
             else:
                 released.append(event)

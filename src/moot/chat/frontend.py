@@ -30,7 +30,8 @@ class Prompt:
     """The reply is plain text, as in a completion."""
     thinking: Thinking = "off"
     tools: dict[str, Schema] = field(default_factory=dict)
-    one_call: bool = False
+    max_calls: int | None = None
+    """0, 1, or no limit."""
     plan: "Plan | None" = None
 
 
@@ -69,9 +70,9 @@ class Frontend:
             from moot.chat.grammar.plan import plan_grammars
 
             plan = plan_grammars(self.compiler(), self._dialect, conversation, thinking)
-        return Prompt(
-            tokens, False, thinking, conversation.callable_tools, not conversation.parallel_calls, plan
-        )
+        tools = {tool.name: tool.schema for tool in conversation.tools}
+        max_calls = 0 if not conversation.callable_tools else None if conversation.parallel_calls else 1
+        return Prompt(tokens, False, thinking, tools, max_calls, plan)
 
     def chat(self, conversation: Conversation, **given: Any) -> Generation:
         sampling = self.sampling(**given)
@@ -123,5 +124,5 @@ class Frontend:
             steering=Steering(parser, prompt.plan, closers, stops, self.engine.info.vocab_size),
             guard=LoopGuard(prompt.tokens, tokenizer.decode) if guarded else None,
             eos_tokens=eos_tokens,
-            one_call=prompt.one_call,
+            max_calls=prompt.max_calls,
         )

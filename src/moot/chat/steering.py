@@ -14,11 +14,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("moot")
 
 
-def bitmask(tokens: Iterable[int], vocab_size: int, *, invert: bool = False) -> bytes:
-    bits = sum(1 << token for token in set(tokens) if 0 <= token < vocab_size)
-    return (bits ^ ((1 << vocab_size) - 1) * invert).to_bytes((vocab_size + 7) // 8, "little")
-
-
 class Steering:
     """The parser is the authority on where the reply is. A grammar starts afresh wherever it says."""
 
@@ -32,7 +27,7 @@ class Steering:
     ) -> None:
         self._parser, self._plan, self._closers = parser, plan, thought_closers
         self._stops, self._vocab_size = stops, vocab_size
-        self._no_stop = bitmask(stops, vocab_size, invert=True)
+        self._no_stop = self._mask_of((1 << vocab_size) - 1 - self._bits(stops))
         self._forced: Sequence[Sequence[int]] = ()
         self._matcher: LLMatcher | None = None
         self._place: object = None
@@ -45,10 +40,10 @@ class Steering:
         if self._matcher:
             mask = self._matcher.compute_bitmask()
             if not self._matcher.is_error():
-                return mask
+                return self._with_stops(mask) if self._parser.may_end else mask
             self._give_up(self._matcher)
         if self._forced:
-            return bitmask((tokens[0] for tokens in self._forced), self._vocab_size)
+            return self._mask_of(self._bits(tokens[0] for tokens in self._forced))
         answer_is_due = self._plan and self._plan.whole_answer and self._parser.phase == "reasoning"
         return self._no_stop if answer_is_due or not may_stop else None
 
@@ -64,20 +59,21 @@ class Steering:
         if plan is None:
             return
         if (place := (parser.phase, parser.anchor)) != self._place:
-            self._place = place
-            if parser.phase == "opening":
-                self._matcher = plan.opening.start() if plan.opening else None
-            elif parser.phase == "reasoning":
-                self._matcher = None
-            elif anchor := parser.anchor or (plan.whole_answer and parser.answer_start):
-                restarted = plan.grammar.start(parser.text_from(anchor), partial_char)
-                self._matcher = restarted or (
-                    self._matcher or plan.grammar.start() if plan.whole_answer else None
-                )
-            else:
-                self._matcher = None
+            self._place, self._matcher = place, self._restart(plan, partial_char)
         if self._matcher and not plan.whole_answer and self._matcher.is_stopped():
             self._matcher = None
+
+    def _restart(self, plan: "Plan", partial_char: bytes) -> "LLMatcher | None":
+        """Under `auto`, a call that is already wrong when it becomes plain is left to the parser."""
+        parser = self._parser
+        if parser.phase != "answer":
+            return plan.opening.start() if plan.opening and parser.phase == "opening" else None
+        if not plan.whole_answer:
+            return (
+                plan.grammar.start(parser.text_from(parser.anchor), partial_char) if parser.anchor else None
+            )
+        text = parser.text_from(parser.anchor or parser.answer_start)
+        return plan.grammar.start(text, partial_char) or self._matcher or plan.grammar.start()
 
     def _give_up(self, matcher: "LLMatcher") -> None:
         """A grammar can outgrow llguidance's limits midway. Under `auto` the parser is left to recover."""
@@ -85,3 +81,12 @@ class Steering:
         if self._plan and self._plan.whole_answer:
             raise RuntimeError(reason)
         log.warning("A call goes on without its grammar: %s", reason)
+
+    def _with_stops(self, mask: bytes) -> bytes:
+        return self._mask_of(int.from_bytes(mask, "little") | self._bits(self._stops))
+
+    def _bits(self, tokens: Iterable[int]) -> int:
+        return sum(1 << token for token in set(tokens) if 0 <= token < self._vocab_size)
+
+    def _mask_of(self, bits: int) -> bytes:
+        return bits.to_bytes((self._vocab_size + 7) // 8, "little")

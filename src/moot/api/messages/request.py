@@ -12,6 +12,9 @@ from moot.chat.openai_format import read_format, thinking_kwargs
 _BILLING_HEADER = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
 """A line of Claude Code's system prompt that varies, and would spoil the prefix cache."""
 
+_REMINDERS = re.compile(r"(?:\s*<system-reminder>(?>.*?</system-reminder>))+\s*", re.DOTALL)
+"""Claude Code's other way to send a system message. It is no new turn of the user's."""
+
 
 class ThinkingConfig(BaseModel):
     type: str
@@ -110,7 +113,8 @@ def _messages(entry: Fields) -> Iterator[Message]:
                 content = "Error: " * bool(result.get("is_error", bool)) + _text(result.parts("content"))
                 yield Message("tool", content, call_id=result.require("tool_use_id", str))
             if (text := text_beside("tool_result")) or not results:
-                yield Message("user", text)
+                is_note = results and _REMINDERS.fullmatch(text)
+                yield Message("system" if is_note else "user", text)
         case "assistant":
             reasoning = "\n".join(block.text("thinking") for block in of_type("thinking"))
             calls = [

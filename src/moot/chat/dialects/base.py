@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from moot.chat.conversation import NAME_CHARS, Schema, Tool, ToolCall
-from moot.chat.grammar.rules import Rules, either, literal
+from moot.chat.grammar.rules import Rules
 from moot.chat.parsing.cursor import Cursor, Reading
 from moot.chat.parsing.parser import END_THINK, THINK, Parser, TaggedParser, Thinking
 from moot.chat.parsing.scanner import Block
@@ -44,9 +44,9 @@ class Dialect(ABC):
     def only_answer(self, answer: str) -> str:
         return f"WS? {answer}"
 
-    @abstractmethod
-    def no_calls(self, rules: Rules, names: Sequence[str]) -> str:
-        """An answer that calls none of these tools."""
+    def only_prose(self) -> str:
+        """An answer that does not begin with a call."""
+        return r"/\s{0,64}[^<\s](?s:.*)/"
 
     @abstractmethod
     def write_calls(self, calls: Sequence[ToolCall]) -> str:
@@ -74,12 +74,6 @@ class TaggedDialect(Dialect):
 
     @abstractmethod
     def read(self, cursor: Cursor, block: Block) -> Reading[None]: ...
-
-    def no_calls(self, rules: Rules, names: Sequence[str]) -> str:
-        """It may not begin as markup does either, or half an opener would be left standing."""
-        bare = [rf'/\{{\s*"name"\s*:\s*/ {either(literal(to_json(name)) for name in names)}']
-        openers = either([*map(literal, self.openers), *bare])
-        return rules.terminal(rf"ANY & ~(ANY {openers} ANY) & ~(/\s*</ ANY)")
 
 
 def read_opener(cursor: Cursor, block: Block, openers: Sequence[str]) -> Reading[None]:

@@ -38,7 +38,7 @@ class DeepSeekV31(TaggedDialect):
         yield from read_opener(cursor, block, self.openers)
         while block.wrapped and (yield from _read_call(cursor, block)):
             yield from cursor.skip_closers("```", CLOSE)
-            if not (yield from cursor.token(OPEN)):
+            if not (yield from cursor.token(OPEN)) and not (yield from _sees_bare_call(cursor)):
                 yield from cursor.skip_closers(CLOSE_ALL, CLOSE)
                 return
 
@@ -70,6 +70,14 @@ class DeepSeekV3(DeepSeekV31):
 
 def _spaced(markup: str) -> str:
     return f"WS? {literal(markup.strip())} WS?" if markup else "WS?"
+
+
+def _sees_bare_call(cursor: Cursor) -> Reading[bool]:
+    start = cursor.offset
+    yield from cursor.span(SPACE)
+    found = (yield from cursor.span(NAME)) and (yield from cursor.sees(SEPARATOR))
+    cursor.seek(start)
+    return bool(found)
 
 
 def _read_call(cursor: Cursor, block: Block) -> Reading[bool]:

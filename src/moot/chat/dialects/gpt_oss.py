@@ -13,7 +13,7 @@ from moot.chat.dialects.base import Dialect, to_json
 from moot.chat.dialects.json_calls import read_arguments
 from moot.chat.events import Reasoning
 from moot.chat.grammar.rules import Rules, literal
-from moot.chat.parsing.cursor import Reading
+from moot.chat.parsing.cursor import Cursor, Reading
 from moot.chat.parsing.parser import Parser, Thinking
 from moot.chat.parsing.scanner import Anchor
 
@@ -64,8 +64,8 @@ class GptOss(Dialect):
         constrain = f'(" "? {literal(CONSTRAIN)} "json")?'
         return f'{literal(ASSISTANT)}? {literal(CHANNEL)} "final" {constrain} {literal(MESSAGE)} {answer}'
 
-    def no_calls(self, rules: Rules, names: Sequence[str]) -> str:
-        return self.only_answer(rules.terminal(f"ANY & ~(ANY ({literal(END)} | {literal(START)}) ANY)"))
+    def only_prose(self) -> str:
+        return self.only_answer("ANY")
 
     def write_calls(self, calls: Sequence[ToolCall]) -> str:
         return "".join(
@@ -180,8 +180,7 @@ class _HarmonyParser(Parser):
             elif not (text := cursor.take(_BODY)):
                 just_opened = ticks % 2 == 1 and cursor.since(cursor.offset - 1) == "`"
                 quoted = just_opened if reasoning else fenced or ticks % 2 == 1
-                if not quoted and (yield from cursor.sees(END, RETURN, CALL, ASSISTANT, CHANNEL)):
-                    yield from cursor.accept(END, RETURN, CALL)
+                if not quoted and char == "<" and (yield from _ends_message(cursor, strictly=not reasoning)):
                     return
                 text = yield from cursor.next()
                 ticks *= text != "\n"
@@ -189,6 +188,20 @@ class _HarmonyParser(Parser):
                 self._events.append(Reasoning(text))
             else:
                 self._emit_text(text)
+
+
+def _ends_message(cursor: Cursor, *, strictly: bool) -> Reading[bool]:
+    """Strictly, the next message or the end of the reply must follow."""
+    start = cursor.offset
+    closed = yield from cursor.accept(END, RETURN, CALL)
+    if not strictly:
+        return bool(closed or (yield from cursor.sees(ASSISTANT, CHANNEL)))
+    if (yield from cursor.sees(ASSISTANT, *[CHANNEL] * bool(closed))):
+        return True
+    if closed and (yield from cursor.ends_within(ASSISTANT)):
+        return True
+    cursor.seek(start)
+    return False
 
 
 def _takes_nothing(schema: Schema | None) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 from moot.chat import schema as schemas
 from moot.chat.conversation import Schema
 from moot.chat.dialects.base import NAME
-from moot.chat.grammar.rules import Rules, either, literal
+from moot.chat.grammar.rules import Rules, either
 from moot.chat.parsing.cursor import SPACE, Cursor, Reading
 from moot.chat.parsing.literals import parse_object, scan_brackets, scan_string
 from moot.chat.parsing.scanner import Block
@@ -98,8 +98,8 @@ def _read_call(cursor: Cursor, block: Block, *, forward: bool) -> Reading[bool]:
     call = call["function"] if isinstance(call.get("function"), dict) else call
     name = call.get("name")
     rest = {key: value for key, value in call.items() if key not in _OTHER_KEYS}
-    key = next((key for key in _ARGUMENT_KEYS if key in rest), None)
-    arguments = _as_arguments(rest.pop(key)) if key else None if left_open else rest
+    given = [rest.pop(key) for key in call if key in _ARGUMENT_KEYS]
+    arguments = _as_arguments(given[-1]) if given else None if left_open else rest
     if not isinstance(name, str) or not name or arguments is None:
         return False
     if not forward and (name not in block.tools or rest):
@@ -129,13 +129,15 @@ def json_calls_grammar(rules: Rules, tools: Mapping[str, Schema], free_names: bo
     def name_last(name: str, schema: Schema) -> str:
         return f"{rules.arguments(schema)} {comma} {named(name)}"
 
-    # Holding unnamed arguments to some tool's schema would then force that tool's name.
-    last = (
-        name_last(either(["NAME", *map(literal, tools)]), {})
-        if free_names
-        else rules.calls(tools, False, name_last)
-    )
-    typed = rf'("\"type\"" WS? ":" WS? "\"function\"" {comma})?'
+    def amended(name: str, schema: Schema) -> str:
+        return f"{named(name)} {comma} {arguments_key} {rules.arguments(schema)}"
+
+    # Arguments that precede the name must not decide it, or the wrong tool would run. If they do not fit
+    # the tool that the model then names, it has to write them again, and the last ones count.
+    unnamed = either(map(rules.arguments, [{}] if free_names else tools.values()))
     first = rules.calls(tools, free_names, name_first)
+    again = f"{unnamed} {comma} {rules.calls(tools, False, amended)}"
+    last = either([rules.calls(tools, free_names, name_last), again])
+    typed = rf'("\"type\"" WS? ":" WS? "\"function\"" {comma})?'
     call = rules.rule(f'"{{" WS? {typed} ({first} | {arguments_key} {last}) WS? "}}"')
     return f'({call} | "[" WS? {call} ({comma} {call})* WS? "]")'

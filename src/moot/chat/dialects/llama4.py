@@ -35,18 +35,10 @@ class Llama4(TaggedDialect):
             cursor.seek(start)
             yield from read_json_calls(cursor, block, "", (CLOSE,))
             return
-        if not (block.wrapped or name in block.tools) or not (yield from cursor.sees("(")):
+        if not (yield from cursor.sees("(")):
             cursor.starved = cursor.starved and any(tool.startswith(name) for tool in block.tools)
-            return
-        block.begin("", start)
-        while name and (yield from cursor.sees("(")):
-            start = cursor.offset
-            complete = (yield from scan_brackets(cursor)) == 0
-            if not complete or (arguments := parse_object("{" + cursor.since(start)[1:-1] + "}")) is None:
-                return
-            block.add(name, arguments)
-            name = (yield from _read_name(cursor)) if (yield from cursor.token(",")) else ""
-        yield from cursor.skip_closers("]", CLOSE)
+        elif block.wrapped or name in block.tools or block.starts_line:
+            yield from _read_list(cursor, block, name, start)
 
     def grammar(self, rules: Rules, tools: Mapping[str, Schema], free_names: bool) -> str:
         def pythonic(name: str, schema: Schema) -> str:
@@ -71,14 +63,28 @@ class Llama4(TaggedDialect):
         )
         return f"({either(map(literal, self.openers))} WS?)? {calls} (WS? {literal(CLOSE)})?"
 
-    def no_calls(self, rules: Rules, names: Sequence[str]) -> str:
-        pythonic = either(literal(f"[{name}(") for name in names)
-        return rules.terminal(
-            rf"{super().no_calls(rules, names)} & ~(ANY {pythonic} ANY) & ~(/\s*[\[{{]/ ANY)"
-        )
+    def only_prose(self) -> str:
+        return r"/\s{0,64}[^<\[\s](?s:.*)/"
 
     def write_calls(self, calls: Sequence[ToolCall]) -> str:
         return "; ".join(to_json({"name": call.name, "parameters": call.arguments}) for call in calls)
+
+
+def _read_list(cursor: Cursor, block: Block, name: str, start: int) -> Reading[None]:
+    """Read from after the first name. A bare list is of calls only if one of them is of a declared tool."""
+    held: list[tuple[str, dict[str, Any]]] = []
+    while name and (yield from cursor.sees("(")):
+        if not block.anchor and (block.wrapped or name in block.tools):
+            block.begin("", start)
+        opening = cursor.offset
+        complete = (yield from scan_brackets(cursor)) == 0
+        if not complete or (arguments := parse_object("{" + cursor.since(opening)[1:-1] + "}")) is None:
+            return
+        held.append((name, arguments))
+        while block.anchor and held:
+            block.add(*held.pop(0))
+        name = (yield from _read_name(cursor)) if (yield from cursor.token(",")) else ""
+    yield from cursor.skip_closers("]", CLOSE)
 
 
 def _read_name(cursor: Cursor) -> Reading[str]:

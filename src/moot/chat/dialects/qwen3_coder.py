@@ -15,7 +15,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from moot.chat.conversation import Schema, ToolCall
-from moot.chat.dialects.base import TaggedDialect, read_opener, to_json
+from moot.chat.dialects.base import NAME, TaggedDialect, read_opener, to_json
 from moot.chat.dialects.hermes import CLOSE, CLOSERS, OPEN, Hermes
 from moot.chat.dialects.json_calls import read_json_calls
 from moot.chat.dialects.xml_values import may_be_text, parameters_grammar, property_schemas, typed_value
@@ -23,6 +23,7 @@ from moot.chat.grammar.rules import Rules, literal
 from moot.chat.parsing.cursor import BLANKS, SPACE, Cursor, Reading
 from moot.chat.parsing.parser import NO_TAG
 from moot.chat.parsing.scanner import Block
+from moot.chat.schema import objects, required
 
 _KEY = re.compile(r"[^<>}\n]*")
 _END_FUNCTION, _END_PARAMETER = "</function", "</parameter"
@@ -92,13 +93,13 @@ class _Call:
         regular = False  # whether the grammar has read the text so far as we have
         while True:
             yield from cursor.span(SPACE)
-            if (yield from _closer(cursor, _END_PARAMETER)):
+            if (yield from _closer(cursor, _END_PARAMETER)) or (yield from cursor.accept(">")):
                 continue
             start = cursor.offset
-            tag = yield from cursor.sees("<parameter", *_END_CALL, *_NEXT_CALL)
+            tag = yield from cursor.sees("<parameter", "parameter", *_END_CALL, *_NEXT_CALL)
             if tag and not regular:
                 block.begin(_head(self._name) + "".join(_parameter(*item) for item in self._values.items()))
-            if tag != "<parameter":
+            if not tag.endswith("parameter"):
                 break
             indent = _indent(cursor, start) or 0
             yield from cursor.accept(tag)
@@ -126,62 +127,86 @@ class _Call:
 
     def _read_value(self, key: str, indent: int) -> Reading[str | None]:
         """Ends before the next tag. `indent` is that of the value's own opening tag."""
-        cursor, start, multiline = self._cursor, self._cursor.offset, False
+        cursor, start = self._cursor, self._cursor.offset
         is_text = may_be_text(key, self._schema)
+        multiline = has_sample = False  # a sample call inside the value has closing tags of its own
+        end_of_call = None  # where the call seemed to end though text went on, in case nothing better comes
         while True:
             multiline |= "\n" in (yield from cursor.span(NO_TAG))
-            if not (yield from cursor.peek()):
-                return None
             end = cursor.offset
             margin = _indent(cursor, end)
             placed = not (multiline and is_text) or (margin is not None and margin <= indent)
-            if (yield from self._ends_value(key, placed, indent)):
-                text = cursor.text(start, end - (margin or 0) * (placed and multiline))
-                return text.removeprefix("\n").removesuffix("\n")
+            more = yield from cursor.peek()
+            opens_call = yield from cursor.sees("<function=")
+            if end_of_call and (opens_call or not (more or cursor.cut)):
+                cursor.seek(end_of_call)
+                return _trim(cursor.since(start))
+            if not more:
+                return None
+            if (yield from self._closes_value(placed, indent)):
+                return _trim(cursor.text(start, end - (margin or 0) * placed))
+            if placed and not has_sample:
+                if (yield from self._lacks_closer(key)):
+                    text = _trim(cursor.since(start))
+                    return text if f"<{key}" in text else text.removesuffix(f"\n</{key}>")
+                if end_of_call is None and margin is not None and (yield from _closes_both(cursor)):
+                    end_of_call = end
+            has_sample |= bool(opens_call)
             cursor.seek(end + 1)
 
-    def _ends_value(self, key: str, placed: bool, indent: int) -> Reading[bool]:
-        """`placed` says that the tag ahead stands where markup would."""
+    def _closes_value(self, placed: bool, indent: int) -> Reading[bool]:
+        """Consume a closing tag, if what follows shows it to be one. A `placed` one begins its line."""
         cursor, start = self._cursor, self._cursor.offset
-        if (yield from _closer(cursor, _END_PARAMETER)):
-            yield from cursor.span(SPACE)
-            for _ in range(_MAX_REPEATS * placed):
-                yield from _closer(cursor, _END_PARAMETER)
-                yield from cursor.span(SPACE)
-            resume, margin = cursor.offset, _indent(cursor, cursor.offset)
-            if placed or (margin is not None and margin <= indent):
-                ends = yield from self._sees_markup(placed)
-            else:
-                ends = yield from _call_ends(cursor)
-        elif not placed:
+        if not (yield from _closer(cursor, _END_PARAMETER)):
+            if (yield from cursor.accept("</")) and placed and (yield from cursor.ends_within("parameter")):
+                return True
+            cursor.seek(start)
             return False
-        elif (yield from cursor.accept("<parameter")):
-            resume = start
-            other = (yield from _read_key(cursor)) if (yield from cursor.sees("=")) else ""
-            is_known = other in self._declared or self._name not in self._block.tools
-            ends = bool(other) and is_known and other != key and other not in self._values
-        elif (yield from cursor.sees(*_END_CALL)):
-            resume = start
-            closes_both = (yield from _closer(cursor, _END_FUNCTION)) and (yield from cursor.token(CLOSE))
-            ends = bool(closes_both and _indent(cursor, start) is not None) or (yield from _call_ends(cursor))
-        else:  # the reply may end inside the closing tag
-            resume = start
-            ends = (yield from cursor.accept("</")) != "" and (yield from cursor.ends_within("parameter"))
-        cursor.seek(resume)
-        return ends
+        yield from cursor.span(SPACE)
+        for _ in range(_MAX_REPEATS * placed):
+            yield from _closer(cursor, _END_PARAMETER)
+            yield from cursor.span(SPACE)
+        resume, margin = cursor.offset, _indent(cursor, cursor.offset)
+        if placed or (margin is not None and margin <= indent):
+            closes = yield from self._sees_markup(placed)
+        else:
+            closes = yield from _call_ends(cursor)
+        cursor.seek(resume if closes else start)
+        return closes
 
     def _sees_markup(self, placed: bool) -> Reading[bool]:
-        """Whether what follows a closing tag shows that it was one."""
-        cursor = self._cursor
-        if (yield from cursor.accept("<parameter")):
-            regular = yield from cursor.sees("=")
+        cursor, start = self._cursor, self._cursor.offset
+        if (yield from cursor.accept("<parameter", "parameter")):
+            regular = cursor.since(start) == "<parameter" and (yield from cursor.sees("="))
             return bool(regular) or (placed and (yield from _read_key(cursor)) in self._declared)
-        if placed and (yield from cursor.sees(*_NEXT_CALL)):
+        if placed and ((yield from cursor.sees(*_NEXT_CALL)) or (yield from _closer(cursor, *_END_CALL))):
             return True
-        if placed and (yield from _closer(cursor, *_END_CALL)):
-            return True
-        closes_both = (yield from _closer(cursor, _END_FUNCTION)) and (yield from cursor.token(CLOSE))
-        return bool(closes_both) or (yield from _call_ends(cursor))
+        return (yield from _closes_both(cursor)) or (yield from _call_ends(cursor))
+
+    def _lacks_closer(self, key: str) -> Reading[bool]:
+        """Whether the tag ahead begins another parameter or ends the call, though the value is still open."""
+        cursor, block, start = self._cursor, self._block, self._cursor.offset
+        ends = False
+        if (yield from cursor.accept("<parameter")):
+            other = (yield from _read_key(cursor)) if (yield from cursor.sees("=")) else ""
+            is_known = other in self._declared or self._name not in block.tools
+            ends = bool(other) and is_known and other != key and other not in self._values
+        elif (yield from cursor.sees(*_END_CALL)):
+            if (yield from _closes_both(cursor)):
+                written = {key, *self._values}
+                block.may_end = any(written >= set(required(option)) for option in objects(self._schema))
+            ends = yield from _call_ends(cursor)
+            block.may_end = False
+        cursor.seek(start)
+        return ends
+
+
+def _trim(value: str) -> str:
+    return value.removeprefix("\n").removesuffix("\n")
+
+
+def _closes_both(cursor: Cursor) -> Reading[bool]:
+    return (yield from _closer(cursor, _END_FUNCTION)) and (yield from cursor.token(CLOSE)) != ""
 
 
 def _indent(cursor: Cursor, offset: int) -> int | None:
@@ -193,9 +218,8 @@ def _indent(cursor: Cursor, offset: int) -> int | None:
 
 def _read_key(cursor: Cursor) -> Reading[str]:
     """The rest of an opening tag: `=key>`, or a slip such as `=key}`, `="key"` or ` name="key">`."""
-    yield from cursor.span(BLANKS)
-    yield from cursor.accept("name")
-    if not (yield from cursor.token("=", ":")):
+    spaced = yield from cursor.span(BLANKS)
+    if not (yield from cursor.accept("=", ":", "name=")) and not spaced:
         return ""
     key = (yield from cursor.span(_KEY)).strip()
     if not (yield from cursor.accept(">", "}")):
@@ -204,10 +228,11 @@ def _read_key(cursor: Cursor) -> Reading[str]:
 
 
 def _closer(cursor: Cursor, *stems: str) -> Reading[bool]:
-    """Accept a closing tag, whose last bracket may be mistyped or missing."""
+    """Accept a closing tag, or a slip such as `</tag}`, `</tag`, `</tags>` or `</tag=key>`."""
     start = cursor.offset
     if (yield from cursor.accept(*stems)):
-        yield from cursor.accept("s")
+        if (yield from cursor.accept("s", "=")) == "=":
+            yield from cursor.span(NAME)
         if (yield from cursor.accept(">", "}", "]", ")")) or (yield from cursor.peek()) in ("", "\n", "<"):
             return True
     cursor.seek(start)

@@ -100,9 +100,7 @@ def _limited_text(rules: Rules, schema: Schema, *, nullable: bool) -> str | None
 
 def _pattern(pattern: Any) -> list[str]:
     """A JSON Schema pattern searches, and has ASCII classes. A terminal must match all of its text."""
-    if not isinstance(pattern, str) or (
-        (pattern.startswith("^") or pattern.endswith("$")) and _has_top_bar(pattern)
-    ):
+    if not isinstance(pattern, str) or _anchors_one_branch(pattern):
         return []
     from llguidance import regex_to_lark
 
@@ -112,11 +110,11 @@ def _pattern(pattern: Any) -> list[str]:
     return [f"({before}/{regex_to_lark(inner, 'dw')}/{after})"] if inner else []
 
 
-def _has_top_bar(pattern: str) -> bool:
-    """An anchor then binds only one alternative."""
+def _anchors_one_branch(pattern: str) -> bool:
+    """As in `^a|b`, from which the anchor cannot simply be lifted."""
     depth = 0
     for token in re.findall(r"\\.|\[(?:\\.|[^\]])*\]|.", pattern, re.DOTALL):
         depth += (token == "(") - (token == ")")
         if token == "|" and depth == 0:
-            return True
+            return pattern.startswith("^") or pattern.endswith("$")
     return False

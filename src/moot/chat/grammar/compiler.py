@@ -1,4 +1,4 @@
-"""Compiles grammars against a vocabulary. The only module that imports llguidance."""
+"""Compiles grammars against a vocabulary. Imported only once a request needs a grammar."""
 
 from collections.abc import Set
 from functools import lru_cache
@@ -7,7 +7,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from moot.chat.tokenizer import Tokenizer
 
-_LIMITS = LLParserLimits(verbose_errors=False)
+_LIMITS = LLParserLimits(max_items_in_row=50_000, step_max_items=500_000, verbose_errors=False)
+"""Arguments that precede the name follow every tool's schema at once, and agents have hundreds of tools."""
 
 
 class GrammarError(Exception):

@@ -49,7 +49,7 @@ def _plan(
         body = rules.rule("%json " + json.dumps(request.answer_schema | {"x-guidance": _JSON_OPTIONS}))
         answers.append(dialect.only_answer(body))
     if not answers:
-        answers.append(dialect.no_calls(rules, [tool.name for tool in request.tools]))
+        answers.append(dialect.only_prose())
     start = " | ".join(answers)
     opening = rules.grammar(f"{start} | WS? {literal(dialect.thought_opener)}")
     return Plan(

@@ -27,6 +27,7 @@ _KEYWORDS = {
     "integer": ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
     "number": ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
 }
+_LEAF_OPTIONS = {"whitespace_flexible": False, "json_allow_general_unicode_escapes": True}
 _MAX_TRACKED = 64
 """The bits of a rule's parameter."""
 _MAX_DEPTH = 32
@@ -116,13 +117,10 @@ class Rules:
                     {"enum": [None] if kind == "null" else [True, False]}, root, python=python
                 )
         limits = {keyword: schema[keyword] for keyword in _KEYWORDS[kind] if keyword in schema}
-        for kept in (
-            limits,
-            {key: value for key, value in limits.items() if key not in ("pattern", "format")},
-        ):
-            options = {"whitespace_flexible": False, "json_allow_general_unicode_escapes": True}
-            body = "%json " + json.dumps({"type": kind, **kept, "x-guidance": options})
-            if kept and self.accepts(body):
+        bounds = {keyword: limits[keyword] for keyword in limits if keyword not in ("pattern", "format")}
+        for kept in filter(None, (limits, bounds)):
+            body = "%json " + json.dumps({"type": kind, **kept, "x-guidance": _LEAF_OPTIONS})
+            if self.accepts(body):
                 return self.rule(body)
         return "(STRING | PYTHON_STRING)" if python and kind == "string" else str(kind).upper()
 
@@ -173,17 +171,14 @@ class Rules:
         return self.rule('"{" WS? ' + self.members(schema, member, other_member, '"," WS?') + ' "}"')
 
     def _array(self, schema: Schema, root: Schema, python: bool) -> str:
+        """A slot for each leading item of a tuple, or else for the first item; then the others."""
         items = schema.get("items", True)
-        leading = items if isinstance(items, list) else schema.get("prefixItems")
+        prefix = items if isinstance(items, list) else schema.get("prefixItems")
+        leading = prefix[:_MAX_DEPTH] if isinstance(prefix, list) else []
         low, high = min(schemas.bound(schema, "minItems") or 0, _MAX_ITEMS), schemas.bound(schema, "maxItems")
         high = None if high is None or not low <= high <= _MAX_ITEMS else high
-        leading = (
-            leading[: min(_MAX_DEPTH, high if high is not None else _MAX_DEPTH)]
-            if isinstance(leading, list)
-            else []
-        )
         if items is False and low <= len(leading):
-            high = len(leading)
+            high = len(leading[:high])
         slots = [self.value(item, root, python=python) + " WS?" for item in leading or [items]][:high]
         body = ""
         if high is None or high > len(slots):

@@ -56,6 +56,11 @@ class Parser(ABC):
         return self._scanner is not None and self._scanner.in_call
 
     @property
+    def may_end(self) -> bool:
+        """See `Block.may_end`."""
+        return self._scanner is not None and self._scanner.may_end
+
+    @property
     def num_calls(self) -> int:
         """Grows with each call that is read, released or not."""
         return self._scanner.num_calls if self._scanner else 0
@@ -140,12 +145,21 @@ class TaggedParser(Parser):
         yield from cursor.span(_NEWLINES)
 
     def _is_quoted(self, start: int) -> Reading[bool]:
-        """Whether the </think> just read is inline code, or the middle of a line in a call's value."""
-        before = self._cursor.text(start - 1, start)
-        if before == "`" or (self.in_call and before != "\n"):
-            after = yield from self._cursor.peek()
-            return after == "`" if before == "`" else after not in ("", "\n")
-        return False
+        """Whether the </think> just read is inline code, part of a call's value, or a word of a sentence."""
+        cursor, end = self._cursor, self._cursor.offset
+        before = cursor.text(start - 1, start)
+        if before == "`":
+            return (yield from cursor.peek()) == "`"
+        if before == "\n" or not (self.in_call or before in (" ", '"', "'", "(")):
+            return False
+        if (yield from cursor.peek()) in ("", "\n"):
+            return False
+        if self.in_call:
+            return True
+        while not (closes_later := (yield from cursor.sees(END_THINK))) and (yield from cursor.next()):
+            cursor.take(NO_TAG)
+        cursor.seek(end)
+        return bool(closes_later)
 
 
 class _Thought:

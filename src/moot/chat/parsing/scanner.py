@@ -33,6 +33,8 @@ class Block:
     wrapped: bool = False
     """It has the dialect's opening marker."""
     anchor: Anchor | None = None
+    may_end: bool = False
+    """The call would be whole if the reply ended here, though its grammar does not know that."""
     calls: list[ToolCall] = field(default_factory=list)
 
     def begin(self, prefix: str, offset: int | None = None) -> None:
@@ -90,6 +92,10 @@ class Scanner:
     @property
     def in_call(self) -> bool:
         return self._block is not None and self._block.anchor is not None
+
+    @property
+    def may_end(self) -> bool:
+        return self._block is not None and self._block.may_end
 
     @property
     def num_calls(self) -> int:
