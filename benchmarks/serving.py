@@ -93,9 +93,7 @@ def measure(client: Client) -> None:
         texts += ["Go on.", f"Turn {turn}. {PROSE[:2300]}"]
         seconds, usage = client.chat(texts, 1)
         cached = usage["prompt_tokens_details"]["cached_tokens"]
-        print(
-            f"{cached} cached and {usage['prompt_tokens'] - cached} new tokens: first token in {seconds:.2f} s"
-        )
+        print(f"{cached} cached and {usage['prompt_tokens'] - cached} new tokens: a reply in {seconds:.2f} s")
 
 
 def main() -> None:

@@ -2,6 +2,11 @@ import pytest
 import torch
 
 
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):  # the other workers have the other cores
+        torch.set_num_threads(1)
+
+
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:

@@ -10,7 +10,6 @@ from moot.kernels.cuda.compiler import SOURCE, compile_program
 from moot.kernels.cuda.target import Machine
 from moot.kernels.records import Role, SamplerState, Update
 from tests.kernels.harness import (
-    ENCODINGS,
     Experts,
     Sequences,
     activations,
@@ -52,12 +51,12 @@ def rehearse(kernels):
     table = torch.zeros(1, 1, dtype=torch.int32)
     batch = make_batch(Role.GENERATED, [(0, 0, 1)], table, table)
     kernels.sample(torch.zeros(1, 9), SamplerState(table, table, table, table), batch, None)
-    for encoding in ENCODINGS:
+    for encoding in ("bf16", "fp8-1x16-f16", "q4_1", "q2_k", "q5_k", "q6_k", "iq4_xs"):  # each code and scale
         kernels.embed(pack(kernels, random_weight(encoding, 16, 256)), batch, 1)
 
 
 def rehearse_float16(kernels):
-    matrix = pack(kernels, random_weight("fp8", 64, 64))
+    matrix = pack(kernels, random_weight("fp8", 64, 64, act_order=True))
     hidden = kernels.gate(activations(kernels, torch.zeros(1, 64), Role.GENERATED), matrix, matrix)
     apply(kernels, Update(hidden, matrix), 1, Role.GENERATED)
 

@@ -1,16 +1,18 @@
 """Runs the CUDA kernels' own source on the CPU, so that their logic is tested where there is no GPU.
 
-It covers the sm_80 and sm_86 paths. Hopper's wgmma, dependent launch and timing need the real card.
+It runs the code that sm_80 and sm_86 get. Hopper's wgmma, dependent launch and timing need the real card.
 """
 
 import ctypes
 import hashlib
+import shutil
 import struct
 import subprocess
 import tempfile
 from functools import cache
 from pathlib import Path
 
+import pytest
 import torch
 
 from moot.kernels.cuda.compiler import SOURCE, source_digest
@@ -19,6 +21,10 @@ from moot.kernels.cuda.target import Machine, Target, struct_format, struct_valu
 HERE = Path(__file__).parent
 STORE = HERE.parents[1] / ".emulator_cache"
 FAULTS = {1: "a barrier deadlocked", 2: "shared memory overran", 3: "a copy was misaligned"}
+EXPORTS = """#pragma GCC visibility push(default)
+extern "C" int args_size() { return sizeof(Args); }
+extern "C" void entry(const Args* args) { KERNEL(*args); }
+"""
 
 
 def _build(text: str, *options: str) -> Path:
@@ -45,22 +51,21 @@ def _build(text: str, *options: str) -> Path:
 
 @cache
 def _runtime() -> ctypes.CDLL:
-    return ctypes.CDLL(_build((HERE / "runtime.cpp").read_text(), "-O2", "-march=native"), ctypes.RTLD_GLOBAL)
+    return ctypes.CDLL(_build((HERE / "runtime.cpp").read_text(), "-O2"), ctypes.RTLD_GLOBAL)
 
 
 class Emulator(Machine):
     name, device = "the CUDA emulator", torch.device("cpu")
 
     def __init__(self, num_sms: int = 4) -> None:
+        if not shutil.which("c++"):
+            pytest.skip("the CUDA emulator needs a C++ compiler")
         self.target = Target(86, num_sms, shared_bytes=99 << 10)
         self._runtime, self._libraries = _runtime(), {}
 
     def build(self, program):
         if program not in self._libraries:
-            text = program.text(self.target.arch) + (
-                f'#pragma GCC visibility push(default)\nextern "C" int args_size() {{ return sizeof(Args); }}\n'
-                f'extern "C" void entry(const Args* args) {{ {program.name}(*args); }}\n'
-            )
+            text = program.text(self.target.arch) + EXPORTS.replace("KERNEL", program.name)
             self._libraries[program] = ctypes.CDLL(_build(text, "-O1", "-fvisibility=hidden"))
         return self._libraries[program]
 

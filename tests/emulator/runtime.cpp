@@ -125,12 +125,18 @@ void await_all_but(int pending) {
 }
 
 u16 narrow(float x, bool bf) {
-  if (!bf) return bits_as<u16>(_Float16(x));
-  const u32 bits = __float_as_uint(x);
-  return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  const u32 bits = __float_as_uint(x), sign = bits >> 31 << 15, size = bits & 0x7fffffff;
+  if (x != x) return 0x7fff;
+  if (bf) return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  if (fabsf(x) < 0x1p-14f) return sign | lrintf(fabsf(x) * 0x1p24f);
+  return sign | min((size + 0xfff + (size >> 13 & 1) >> 13) - (112 << 10), 0x7c00u);
 }
 
-float widen(u16 bits, bool bf) { return bf ? __uint_as_float(u32(bits) << 16) : float(bits_as<_Float16>(bits)); }
+float widen(u16 bits, bool bf) {
+  if (bf) return __uint_as_float(u32(bits) << 16);
+  const u32 moved = u32(bits) >> 15 << 31 | (bits & 0x7fff) << 13;
+  return (bits & 0x7c00) == 0x7c00 ? __uint_as_float(moved | 0x7f800000) : __uint_as_float(moved) * 0x1p112f;
+}
 
 void emulate_mma(bool bf, float* c, const u32* a, u32 b0, u32 b1) {
   const u32 own[6] = {a[0], a[1], a[2], a[3], b0, b1};

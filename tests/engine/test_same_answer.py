@@ -1,4 +1,4 @@
-"""A request's tokens and log-probabilities are the same, bit for bit, under any load. This guards all tuning."""
+"""A request's tokens and log-probabilities are the same, bit for bit, under any load."""
 
 import json
 import random

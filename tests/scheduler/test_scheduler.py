@@ -123,9 +123,9 @@ def test_choices_share_their_prompt_within_one_step():
 def test_a_deep_chunk_shrinks_only_while_another_request_waits_for_tokens():
     def last_full_chunk(company):
         policy = scheduler(pages=5000, chunk=4096)
-        for each in [sequence([1], max_tokens=1000)] * company + [sequence([2] * 4 * FULL_CHUNK_DEPTH)]:
+        for each in [sequence([1], max_tokens=1000)] * company + [sequence([2] * 5 * FULL_CHUNK_DEPTH)]:
             policy.add(each)
-        while (work := policy.plan().prompts[-1]).position < 3 * FULL_CHUNK_DEPTH + 1:
+        while (work := policy.plan().prompts[-1]).position < 3 * FULL_CHUNK_DEPTH:
             pass
         return work.length
 

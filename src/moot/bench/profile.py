@@ -49,7 +49,7 @@ def _gpu_intervals(run: Callable[[], None]) -> list[Interval]:
         activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True
     ) as profiler:
         run()
-    events = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    events = [event for event in profiler.events() if event.device_type.name == "CUDA"]
     return [(event.time_range.end, event.time_range.start, event.name[:24]) for event in events]
 
 

@@ -87,7 +87,7 @@ class Runner:
         self._slots = Slots(config.max_num_seqs, memory.max_model_len, model.vocab_size, kernels.device)
         self._generated_pass: Pass = self._eager_pass
         kernels.prepare(lambda: self._rehearse(memory))
-        if kernels.device.type == "cuda":
+        if kernels.recordable:
             self._generated_pass = GraphedPass(self._eager_pass)
         self.on_routes: Callable[[Sequence[Tensor]], None] | None = None
         """Shown each layer's choice of experts after a pass over generated tokens."""

@@ -7,7 +7,7 @@ from moot.core.plan import MAX_GENERATED_ROWS, Admission, PageGrant, StepPlan, W
 from moot.scheduler.pages import PagePool
 from moot.scheduler.sequence import Sequence, pages_for
 
-FULL_CHUNK_DEPTH = 16384
+FULL_CHUNK_DEPTH = 12288
 """Past this position a chunk's time is mostly attention, so it shrinks while others wait for tokens."""
 
 
@@ -59,7 +59,7 @@ class Scheduler:
     def _plan_prompt(self, plan: StepPlan, sequence: Sequence, budget: int) -> int:
         """Returns how much of the budget the chunk used."""
         start = sequence.num_computed
-        cost = max(1, -(-start // FULL_CHUNK_DEPTH)) if plan.generated else 1
+        cost = 1 + start // FULL_CHUNK_DEPTH if plan.generated else 1
         length = min(sequence.num_prompt - start, max(1, budget // cost))
         plan.prompts.append(self._advance(sequence, length))
         # Steps run in order, and a pass stores all its keys before it attends: these can be shared at once.

@@ -31,6 +31,7 @@ class CudaKernels(Kernels):
     def __init__(self, machine: Machine, dtype: torch.dtype) -> None:
         self.name, self.device, self.dtype = machine.name, machine.device, dtype
         self._machine, self._bf16 = machine, int(dtype == torch.bfloat16)
+        self.recordable = self.device.type == "cuda"
 
     def prepare(self, rehearse: Callable[[], None]) -> None:
         with self._machine.rehearsal():

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import tempfile
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -42,10 +43,12 @@ def cached_binary(program: Program, arch: int, card_arch: int) -> bytes:
     key = f"{program.text(arch)} {card_arch} {source_digest()} {nvrtc.nvrtcVersion()[1:]}"
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "moot" / "kernels"
     path = folder / f"{program.name}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.cubin"
-    if not path.exists():
-        binary, _ = compile_program(program, arch, card_arch)
+    if path.exists():
+        return path.read_bytes()
+    binary, _ = compile_program(program, arch, card_arch)
+    with suppress(OSError):  # a read-only home only makes the next start slower
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=folder, delete=False) as draft:
             draft.write(binary)
         Path(draft.name).replace(path)
-    return path.read_bytes()
+    return binary

@@ -11,7 +11,7 @@ from moot.kernels.records import Activations, Norm, Role
 from moot.quant.encoding import ceil_div
 
 EXPERT_COLUMNS = 4
-"""Tokens that share a pass over an expert. It seldom has more, and room for eight would shorten the chunks."""
+"""Tokens that share a pass over an expert. It seldom has more, and room for eight would shorten chunks."""
 WARPS_PER_SM = 16
 MAX_CHUNK = 6
 OVERLAP_TOKENS = 2
@@ -32,7 +32,7 @@ def gate(machine: Machine, product: Product, out: Tensor) -> None:
 def update(
     machine: Machine, product: Product, residual: Tensor, scale: float, norm: Norm
 ) -> Activations | None:
-    """Gives the deferred norm of the sum; but not under float16, which an unnormalised stream outgrows."""
+    """Gives the sum's deferred norm; but not under float16, which an unnormalised stream outgrows."""
     (tokens, width), tiling, normed, squares = residual.shape, product.matrices[0].tiling, None, None
     if product.variant.bf16:
         normed = product.x.values.new_empty(tokens, BAND_ROWS * tiling.bands)

@@ -48,7 +48,7 @@ class Gpu(Machine):
     def __init__(self, target: Target | None = None) -> None:
         self._index = torch.cuda.current_device()
         self.device = torch.device("cuda", self._index)
-        card = torch.cuda.get_device_properties(self.device)
+        card: Any = torch.cuda.get_device_properties(self.device)
         self.name, self._card_arch = card.name, 10 * card.major + card.minor
         if self._card_arch < OLDEST_ARCH:
             raise ConfigError(
@@ -58,6 +58,7 @@ class Gpu(Machine):
             self._card_arch, card.multi_processor_count, card.shared_memory_per_block_optin
         )
         self._functions: dict[Program, _Function] = {}
+        self._binaries: dict[Program, bytes] = {}
 
         self._config = cu.CUlaunchConfig()
         self._config.gridDimZ = self._config.blockDimY = self._config.blockDimZ = 1
@@ -68,7 +69,9 @@ class Gpu(Machine):
             self._config.attrs, self._config.numAttrs = [dependent], 1
 
     def build(self, program: Program) -> bytes:
-        return cached_binary(program, self.target.arch, self._card_arch)
+        if program not in self._binaries:
+            self._binaries[program] = cached_binary(program, self.target.arch, self._card_arch)
+        return self._binaries[program]
 
     def _launch(self, launch: Launch, arguments: Sequence[Argument]) -> None:
         program, config = launch.program, self._config

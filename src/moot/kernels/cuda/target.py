@@ -58,7 +58,7 @@ def struct_format(arguments: Sequence[Argument]) -> str:
     return "".join({int: "i", bool: "i", float: "f"}.get(type(value), "P") for value in arguments) + "0P"
 
 
-def struct_values(arguments: Sequence[Argument]) -> list[int | float]:
+def struct_values(arguments: Sequence[Argument]) -> list[object]:
     return [value.data_ptr() if type(value) is Tensor else value or 0 for value in arguments]
 
 
@@ -79,7 +79,8 @@ class Machine(ABC):
     @contextmanager
     def rehearsal(self) -> Iterator[None]:
         """Run nothing meanwhile; then build all that would have run, in parallel."""
-        self._noted = programs = set()
+        programs: set[Program] = set()
+        self._noted = programs
         try:
             yield
         finally:

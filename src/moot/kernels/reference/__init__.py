@@ -1,4 +1,4 @@
-"""Plain float32 PyTorch that defines each operation. For tests and diagnosis: slow, and not load-invariant."""
+"""Plain float32 PyTorch that defines each operation. For tests and diagnosis: slow, and not invariant."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
