@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from moot.core.config import EngineConfig
+from moot.core.config import EngineConfig, IsqType, choices
 from moot.core.errors import CheckpointError
 from moot.runner.loading import open_model
 from tests.support.checkpoints import CASES, case_folder, edit_json
@@ -39,23 +39,48 @@ def weights(model):
     return {name: matrix.weight for name, matrix in found.items()}
 
 
-def dummy_weights(folder):
-    return weights(load(folder, Keeper(), load_format="dummy"))
+def dummy_weights(folder, **options):
+    return weights(load(folder, Keeper(), load_format="dummy", **options))
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_encodings_are_those_of_the_real_checkpoint(tmp_path, name):
     def describe(found):
-        return {key: (w.encoding.code, w.encoding.group_size, w.codes.shape) for key, w in found.items()}
+        return {
+            key: (w.encoding.code, w.encoding.group_size, w.codes.shape, w.column_order is None)
+            for key, w in found.items()
+        }
 
     real = weights(load(case_folder(name), Keeper()))
     assert describe(dummy_weights(configuration(case_folder(name), tmp_path))) == describe(real)
 
 
-@pytest.mark.parametrize("name", ["qwen3-moe-bf16", "nvfp4-103-experts", "fp8-tensor", "fp8-native", "mixed"])
-def test_weights_are_seeded_centred_and_of_the_right_size(tmp_path, name):
-    folder = configuration(case_folder(name), tmp_path, hidden_size=512)
-    first, again = dummy_weights(folder), dummy_weights(folder)
+@pytest.mark.parametrize("isq", choices(IsqType))
+def test_isq_encodings_are_those_of_the_real_checkpoint(isq):
+    def describe(found):
+        return {
+            key: [w.encoding, *((t.dtype, t.shape) for t in vars(w).values() if torch.is_tensor(t))]
+            for key, w in found.items()
+        }
+
+    folder = case_folder("qwen3-moe-bf16")
+    assert describe(dummy_weights(folder, isq=isq)) == describe(weights(load(folder, Keeper(), isq=isq)))
+
+
+@pytest.mark.parametrize(
+    ("name", "isq"),
+    [
+        *(
+            (name, None)
+            for name in ("qwen3-moe-bf16", "nvfp4-103-experts", "fp8-tensor", "fp8-native", "mixed")
+        ),
+        *((name, None) for name in ("awq", "gptq-act-order", "int4", "int-mixed", "granite-mx")),
+        *(("qwen3-moe-bf16", isq) for isq in ("q2k", "q3k", "q4k", "q5_1")),
+    ],
+)
+def test_weights_are_seeded_centred_and_of_the_right_size(tmp_path, name, isq):
+    folder = configuration(case_folder(name), tmp_path, hidden_size=512, tie_word_embeddings=False)
+    first, again = dummy_weights(folder, isq=isq), dummy_weights(folder, isq=isq)
     for key, weight in first.items():
         values = weight.dequantize()
         deviation = {"embedding": 1, "head": 0.02, "router": 0.02}.get(key.split(".")[-1], 0.003)
@@ -65,10 +90,16 @@ def test_weights_are_seeded_centred_and_of_the_right_size(tmp_path, name):
     assert not first["0.output"].dequantize().equal(first["1.output"].dequantize())
 
 
-@pytest.mark.parametrize("name", ["coder-nvfp4", "reap-nvfp4", "coder-fp8"])
-def test_tokens_route_nearly_uniformly(tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "isq"),
+    [
+        *((name, None) for name in ("coder-nvfp4", "reap-nvfp4", "coder-fp8", "coder-awq")),
+        ("coder-bf16", "q4k"),
+    ],
+)
+def test_tokens_route_nearly_uniformly(tmp_path, name, isq):
     small = {"num_hidden_layers": 2, "vocab_size": 4096, "moe_intermediate_size": 16}
-    model = load(configuration(BENCHMARK_MODELS / name, tmp_path, **small), load_format="dummy")
+    model = load(configuration(BENCHMARK_MODELS / name, tmp_path, **small), load_format="dummy", isq=isq)
     batch = prompt_batch(random_tokens(128, 4096))
     assert moot_logits(model, batch).isfinite().all()
     count = model.layers[0].mlp.router.shape[0]
@@ -78,7 +109,14 @@ def test_tokens_route_nearly_uniformly(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "gigabytes"), [("coder-nvfp4", 18.09), ("reap-nvfp4", 14.88), ("coder-fp8", 31.17)]
+    ("name", "gigabytes"),
+    [
+        ("coder-nvfp4", 18.09),
+        ("reap-nvfp4", 14.88),
+        ("coder-fp8", 31.17),
+        ("coder-awq", 17.62),
+        ("coder-bf16", 61.06),
+    ],
 )
 def test_the_full_size_is_known_without_making_anything(name, gigabytes):
     source = open_model(EngineConfig(str(BENCHMARK_MODELS / name), load_format="dummy"))
@@ -103,6 +141,7 @@ def test_modelopt_mixed_precision(tmp_path):
         (BENCHMARK_MODELS / "coder-nvfp4", NVFP4, "bf16"),
         (BENCHMARK_MODELS / "reap-nvfp4", NVFP4, NVFP4),
         (BENCHMARK_MODELS / "coder-fp8", FP8_BLOCK, "bf16"),
+        (BENCHMARK_MODELS / "coder-awq", "uint4 with float16 scales and float32 offsets per 1x128", "f16"),
         (REAL_CONFIGS / "nvidia--Qwen3-235B-A22B-NVFP4", NVFP4, "bf16"),
         (REAL_CONFIGS / "Qwen--Qwen3-235B-A22B", "bf16", "bf16"),
         (REAL_CONFIGS / "Qwen--Qwen3-235B-A22B-FP8", FP8_BLOCK, "bf16"),
@@ -118,7 +157,8 @@ def test_published_configurations(tmp_path, folder, projections, router):
         pytest.skip("third-party configurations are absent")
     small = {"num_hidden_layers": 1, "vocab_size": 99, "moe_intermediate_size": 16, "intermediate_size": 16}
     made = {k: str(w.encoding) for k, w in dummy_weights(configuration(folder, tmp_path, **small)).items()}
-    assert (made.pop("embedding"), made.pop("head"), made.pop("0.router", None)) == ("bf16", "bf16", router)
+    plain = "f16" if router == "f16" else "bf16"
+    assert (made.pop("embedding"), made.pop("head"), made.pop("0.router", None)) == (plain, plain, router)
     assert set(made.values()) == {projections}
 
 

@@ -1,5 +1,6 @@
 """What `open_model` reports, and what `--isq` does."""
 
+import argparse
 import codecs
 import json
 import logging
@@ -10,11 +11,22 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from moot.cli.options import add_engine_arguments, engine_config
 from moot.core.config import EngineConfig
-from moot.quant.encoding import FP8, NVFP4, Q8_0, Encoding
+from moot.core.errors import ConfigError
+from moot.quant.blocks import Q2_K, Q4_K, Q6_K, Q8_0
+from moot.quant.encoding import FP8, NVFP4, Encoding
 from moot.runner.loading import open_model
 from tests.support.checkpoints import CASES, case_folder, edit_json, write_checkpoint
-from tests.support.forward import EXACT, Keeper, load, moot_logits, prompt_batch, random_tokens
+from tests.support.forward import (
+    EXACT,
+    Keeper,
+    load,
+    moot_logits,
+    prompt_batch,
+    random_tokens,
+    transformers_logits,
+)
 
 
 @pytest.fixture
@@ -82,14 +94,24 @@ def test_cache_scales_and_stored_frequencies_are_ignored(folder):
     assert moot_logits(load(folder), batch).equal(moot_logits(load(case_folder("llama-bf16")), batch))
 
 
+class Counting(Keeper):
+    offsets = 0
+    """Bytes. They take the place of zero points, and are wider."""
+
+    def pack(self, weight, bias=None):
+        self.offsets += 0 if weight.group_offset is None else weight.group_offset.nbytes
+        return super().pack(weight, bias)
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_weights_stay_packed_and_their_size_is_known_beforehand(name):
     opened = source(case_folder(name))
-    opened.load(Keeper())
+    opened.load(keeper := Counting())
     tensors = [item for file in case_folder(name).glob("*.safetensors") for item in load_file(file).items()]
-    unused = ("input_scale", "input_global_scale", "k_scale", "v_scale")
+    unused = ("input_scale", "input_global_scale", "k_scale", "v_scale", "weight_shape")
     assert opened.stored_bytes == sum(tensor.nbytes for key, tensor in tensors if not key.endswith(unused))
-    assert opened.packed_bytes == pytest.approx(opened.stored_bytes, rel=0.03)
+    zero_points = sum(tensor.nbytes for key, tensor in tensors if key.endswith(("qzeros", "zero_point")))
+    assert opened.packed_bytes - keeper.offsets == pytest.approx(opened.stored_bytes - zero_points, rel=0.03)
     assert opened.packed_bytes == pytest.approx(opened.weight_bytes, rel=0.05)
 
 
@@ -115,15 +137,24 @@ def test_progress_goes_to_stderr_and_encodings_to_the_log(capsys, caplog):
     assert str(NVFP4) in caplog.text and "bf16" in caplog.text
 
 
-@pytest.mark.parametrize(("isq", "encoding"), [("nvfp4", NVFP4), ("fp8", FP8), ("q8_0", Q8_0)])
+@pytest.mark.parametrize(
+    ("isq", "encoding", "finer"),
+    [
+        ("nvfp4", NVFP4, Q8_0),
+        ("fp8", FP8, Q8_0),
+        ("q8_0", Q8_0, Q8_0),
+        ("q4k", Q4_K, Q8_0),
+        ("q2k", Q2_K, Q6_K),
+    ],
+)
 @pytest.mark.parametrize("name", ["granite-bf16", "bf16-no-tile"])
-def test_isq_policy(name, isq, encoding):
+def test_isq_policy(name, isq, encoding, finer):
     opened = source(case_folder(name), isq=isq)
     model = opened.load(Keeper())
     layer = model.layers[1]
     assert {matrix.weight.encoding for matrix in vars(layer.mlp.experts).values()} == {encoding}
     sensitive = [model.embedding, model.head, *layer.attention.qkv, layer.attention.output]
-    assert {matrix.weight.encoding for matrix in sensitive} == {Q8_0}
+    assert {matrix.weight.encoding for matrix in sensitive} == {finer}
     assert layer.mlp.router.weight.encoding == Encoding.plain(torch.bfloat16)
     assert opened.packed_bytes == pytest.approx(opened.weight_bytes, rel=0.03)
 
@@ -141,9 +172,45 @@ def test_isq_moves_the_logits_by_what_its_bits_allow(name):
     assert 0 < q8_0 < 0.03 and q8_0 < fp8 < 0.08 and fp8 < nvfp4 < 0.25
 
 
-@pytest.mark.parametrize("isq", ["nvfp4", "fp8", "q8_0"])
+@pytest.mark.parametrize("isq", ["nvfp4", "fp8", "q4k"])
 def test_isq_does_not_depend_on_how_experts_are_stored(tmp_path, isq):
     stacked = case_folder("qwen3-moe-stacked")
     apart = write_checkpoint(tmp_path, **CASES["qwen3-moe-stacked"] | {"stacked": False})
     batch = prompt_batch(random_tokens(20, 259))
     assert moot_logits(load(stacked, isq=isq), batch).equal(moot_logits(load(apart, isq=isq), batch))
+
+
+@pytest.mark.parametrize(
+    ("spelling", "name"),
+    [
+        ("Q4K", "q4k"),
+        ("q4_k", "q4k"),
+        ("Q4_K_M", "q4k"),
+        ("Q3_K_L", "q3k"),
+        ("Q8_0", "q8_0"),
+        ("MXFP4_MOE", "mxfp4"),
+    ],
+)
+def test_isq_spellings(spelling, name):
+    parser = argparse.ArgumentParser()
+    add_engine_arguments(parser)
+    assert engine_config(parser.parse_args(["model", "--isq", spelling])).isq == name
+    assert EngineConfig("model", isq=spelling).isq == name
+
+
+@pytest.mark.parametrize("spelling", ["Q7_K", "IQ4_XS", "", 4])
+def test_an_unknown_isq_type_is_refused_as_it_was_spelt(spelling):
+    with pytest.raises(ConfigError, match=f"--isq cannot be {spelling!r}; choose from q4_0"):
+        EngineConfig("model", isq=spelling)
+
+
+def test_projections_join_only_if_act_order_scattered_them_alike(tmp_path):
+    assert len(load(case_folder("gptq-act-order")).layers[0].attention.qkv) == 1
+    model, tokens = load(write_checkpoint(tmp_path, "llama", "gptq-unshared-order")), random_tokens(20, 259)
+    assert len(model.layers[0].attention.qkv) == 3
+    expected = transformers_logits(tmp_path / "oracle", tokens)
+    torch.testing.assert_close(moot_logits(model, prompt_batch(tokens)), expected, rtol=0, atol=1e-4)
+
+
+def test_a_group_index_that_scatters_nothing_is_dropped():
+    assert load(case_folder("gptq-v2-symmetric"), Keeper()).layers[0].mlp.up.weight.column_order is None

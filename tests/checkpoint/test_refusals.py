@@ -17,6 +17,15 @@ from tests.support.forward import EXACT
 LAYER = "model.layers.1"
 EXPERT = f"{LAYER}.mlp.experts.4.up_proj"
 INDEX, SHARD = "model.safetensors.index.json", "model-00002-of-00003.safetensors"
+AWQ, GPTQ = ({"quant_method": method, "bits": 4, "group_size": 32} for method in ("awq", "gptq"))
+COUNTS = (
+    "num_hidden_layers",
+    "num_local_experts",
+    "num_attention_heads",
+    "head_dim",
+    "hidden_size",
+    "vocab_size",
+)
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
 
 
@@ -62,10 +71,19 @@ def compressed(**weights):
         ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}}, "NVFP4_AWQ"),
         ({"quantization_config": {"quant_method": "fp8", "fmt": "e5m2"}}, "e5m2"),
         ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [128]}}, "weight_block_size"),
-        ({"quantization_config": compressed(type="int", num_bits=4)}, '"int"'),
-        ({"quantization_config": compressed(type="float", num_bits=4, group_size=32)}, "group_size 32"),
+        ({"quantization_config": compressed(type="int", num_bits=3)}, "num_bits 3"),
+        ({"quantization_config": AWQ | {"version": "GEMV"}}, "GEMV"),
+        ({"quantization_config": AWQ | {"zero_point": False}}, "zero_point"),
+        ({"quantization_config": AWQ | {"group_size": 24}}, "group_size 24"),
+        ({"quantization_config": AWQ | {"group_size": 2**40}}, "group_size"),
+        ({"quantization_config": GPTQ | {"bits": 3}}, "bits 3"),
+        ({"quantization_config": GPTQ | {"dynamic": {"+:.*mlp": {"bits": 2}}}}, "bits 2"),
+        ({"quantization_config": GPTQ | {"dynamic": {"-:(": {}}}}, "-:("),
+        ({"quantization_config": GPTQ | {"checkpoint_format": "marlin"}}, "marlin"),
+        ({"quantization_config": GPTQ | {"rotation": "hadamard"}}, "online rotations"),
+        ({"quantization_config": compressed(type="float", num_bits=4, group_size=64)}, "group_size 64"),
         ({"quantization_config": compressed(type="float", num_bits=8, strategy="group")}, '"group"'),
-        ({"quantization_config": compressed() | {"transform_config": {"R1": {}}}}, "transform_config"),
+        ({"quantization_config": compressed() | {"transform_config": {"R1": {}}}}, "online rotations"),
         ({"quantization_config": compressed() | {"sparsity_config": {"format": "sparse-24"}}}, "sparse-24"),
         ({"quantization_config": compressed(type="float", num_bits=8) | {"ignore": ["re:("]}}, "re:("),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
@@ -81,6 +99,7 @@ def compressed(**weights):
         ({"hidden_size": None}, "no hidden_size"),
         ({"hidden_size": "64"}, "hidden_size"),
         ({"num_hidden_layers": 0}, "num_hidden_layers"),
+        *(({key: 10**9}, f"{key} 1000000000") for key in COUNTS),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"head_dim": 33}, "head_dim"),
         ({"num_experts_per_tok": 7}, "num_experts_per_tok"),
@@ -107,6 +126,9 @@ def test_a_configuration_is_refused_before_weights_are_fetched(tmp_path, monkeyp
         ("nvfp4", f"{EXPERT}.weight_global_scale"),
         ("modelopt-nvfp4", f"{LAYER}.self_attn.q_proj.weight_scale_2"),
         ("fp8-tensor", f"{EXPERT}.weight_scale"),
+        ("awq", f"{LAYER}.self_attn.q_proj.qzeros"),
+        ("gptq-act-order", f"{LAYER}.mlp.experts.2.up_proj.g_idx"),
+        ("int-mixed", f"{LAYER}.mlp.experts.2.gate_proj.weight_g_idx"),
     ],
 )
 def test_missing_tensor(copy, case, name):
@@ -138,6 +160,10 @@ def test_extra_tensor(copy, name):
         ("nvfp4", f"{EXPERT}.weight_scale"),
         ("fp8-weight-only", f"{EXPERT}.weight_scale"),
         ("fp8-native", f"{LAYER}.self_attn.q_proj.weight_scale_inv"),
+        ("awq", f"{LAYER}.self_attn.q_proj.qzeros"),
+        ("gptq-act-order", f"{LAYER}.self_attn.q_proj.qzeros"),
+        ("int4", f"{LAYER}.self_attn.q_proj.weight_packed"),
+        ("granite-mx", f"{LAYER}.self_attn.q_proj.weight_scale"),
     ],
 )
 def test_misshapen_tensor(copy, case, name):
@@ -177,6 +203,28 @@ def test_scale_or_code_that_is_not_finite(copy, case, suffix, value):
     refused(lambda: source.load(EXACT), f"{LAYER}.mlp.experts", "up_proj", "infinite or NaN")
 
 
+@pytest.mark.parametrize(
+    ("case", "name", "value", "cause"),
+    [
+        ("granite-mx", f"{LAYER}.self_attn.q_proj.weight_scale", 255, "infinite or NaN"),
+        ("awq", f"{LAYER}.mlp.experts.2.up_proj.scales", torch.inf, "infinite or NaN"),
+        ("gptq-act-order", f"{LAYER}.mlp.experts.2.up_proj.g_idx", 99, "does not make groups of 16"),
+        ("gptq-v2-symmetric", "model.layers.0.mlp.up_proj.qzeros", 0, "declares it symmetric"),
+    ],
+)
+def test_value_that_its_format_forbids(copy, case, name, value, cause):
+    source = opening(copy(case, lambda tensors: tensors[name].view(-1)[-1:].fill_(value)))()
+    refused(lambda: source.load(EXACT), name.split(".")[-2], cause)
+
+
+def test_only_a_bias_of_zeros_is_passed_over(copy):
+    idle, real = f"{LAYER}.self_attn.k_proj.bias", f"{LAYER}.self_attn.v_proj.bias"
+    folder = copy(
+        "gptq-act-order", lambda tensors: tensors.update({idle: torch.zeros(64), real: torch.ones(64)})
+    )
+    refused(opening(folder), f"no place for the tensor {real};")
+
+
 @pytest.mark.parametrize("length", [0, 5, 100, -1])
 def test_truncated_shard(copy, length):
     shard = copy("qwen3-moe-bf16") / SHARD
@@ -209,10 +257,12 @@ def test_pickled_weights_are_not_read(copy):
     folder = copy("llama-bf16")
     torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
-    refused(opening(folder), "safetensors format")
+    refused(opening(folder), "pytorch_model.bin is a pickle", "safetensors format")
+    edit_json(folder / INDEX, weight_map={"lm_head.weight": "pytorch_model.bin"})
+    refused(opening(folder), "pytorch_model.bin is a pickle")
 
 
-@pytest.mark.parametrize("text", ["", '{"architectures": [', "[]"])
+@pytest.mark.parametrize("text", ["", '{"architectures": [', "[]", "[" * 10**5], ids=len)
 def test_damaged_json(tmp_path, text):
     (tmp_path / "config.json").write_text(text)
     refused(opening(tmp_path), "config.json", "JSON")

@@ -14,7 +14,7 @@ from moot.core.config import PAGE_TOKENS
 from moot.kernels.base import Kernels
 from moot.kernels.records import Activations, AttentionSpec, Batch, KVCache, Matrix, Norm, Role, Span, Update
 from moot.quant import Code, Encoding, QuantTensor, blocks
-from moot.quant.encoding import FP8, NVFP4, Q8_0, ceil_div
+from moot.quant.encoding import FP8, NVFP4, ceil_div
 
 EPS = 1e-6
 
@@ -27,7 +27,7 @@ BASIC = {
     "fp8-128x128-f32": Encoding(Code.E4M3, 8, 128, torch.float32, group_rows=128),
     "fp8-24x48-bf16": Encoding(Code.E4M3, 8, 48, torch.bfloat16, group_rows=24),
     "fp8-1x16-f16": Encoding(Code.E4M3, 8, 16, torch.float16),
-    "q8_0": Q8_0,
+    "q8_0": blocks.Q8_0,
 }
 GGUF_BITS = {
     "q4_0": 4.5, "q4_1": 5, "q5_0": 5.5, "q5_1": 6, "q8_0": 8.5,

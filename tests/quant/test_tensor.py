@@ -8,9 +8,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from moot.quant import Code, Encoding, QuantTensor
+from moot.quant import Code, Encoding, QuantTensor, blocks
 from moot.quant.bits import pack_bits, unpack_bits
-from moot.quant.encoding import FP8, NVFP4, Q8_0
+from moot.quant.blocks import Q8_0
+from moot.quant.encoding import FP8, MXFP8, NVFP4
 
 seeded = settings(derandomize=True, deadline=None, max_examples=15)
 
@@ -21,9 +22,13 @@ ENCODINGS = [
     FP8,
     FP8_BLOCK,
     Q8_0,
-    Encoding(Code.INT, 4, group_size=32, scale_dtype=torch.float16, has_offset=True),
+    MXFP8,
+    blocks.MXFP4,
+    blocks.Q5_1,
+    blocks.IQ4_NL,
+    Encoding(Code.UINT, 4, group_size=32, scale_dtype=torch.float16, has_offset=True, wide_offset=True),
     Encoding(Code.INT, 7),
-    *(Encoding(Code.INT, bits, 16, torch.int8, super_size=64, has_offset=True) for bits in (2, 5)),
+    *(Encoding(Code.UINT, bits, 16, torch.int8, super_size=64, has_offset=True) for bits in (2, 5)),
     *(Encoding(Code.INT, bits, 16, torch.int8, super_size=64) for bits in (3, 6)),
 ]
 each_encoding = pytest.mark.parametrize("encoding", ENCODINGS, ids=str)
@@ -46,9 +51,7 @@ def random_weight(encoding, shape, scaling="row", seed=0):
     if encoding.group_size:
         fields["group_scale"] = grid(encoding.group_rows, encoding.group_size, encoding.scale_dtype)
     if encoding.has_offset:
-        fields["group_offset"] = grid(
-            1, encoding.group_size, torch.int8 if encoding.super_size else torch.float
-        )
+        fields["group_offset"] = grid(1, encoding.group_size, encoding.offset_dtype)
     if encoding.super_size:
         fields["super_scale"] = grid(1, encoding.super_size, torch.float16)
         fields["super_offset"] = grid(1, encoding.super_size, torch.float16) if encoding.has_offset else None
@@ -68,6 +71,8 @@ def one_weight(weight, row, column):
         Code.E2M1: minifloat(field, 2, 1),
         Code.E4M3: minifloat(field, 4, 3),
         Code.INT: field - 2**bits * (field >= 2 ** (bits - 1)),
+        Code.UINT: field,
+        Code.TABLE: encoding.table and encoding.table[field],
     }[encoding.code]
 
     def at(tensor, height, width, absent):
@@ -131,6 +136,40 @@ def test_slices_keep_every_weight(encoding, data, scaling):
     piece = weight.columns(left, right).rows(top, bottom)
     assert piece.dequantize().equal(weight.dequantize()[:, top:bottom, left:right])
     assert piece.shape == (2, bottom - top, right - left)
+
+
+def shuffled(weight, seed):
+    keys = torch.rand(*weight.shape[:-2], weight.shape[-1], generator=torch.Generator().manual_seed(seed))
+    return replace(weight, column_order=keys.argsort().int())
+
+
+def test_a_stored_column_multiplies_the_input_that_the_order_names():
+    stored = random_weight(Q8_0, (2, 5, 50))
+    weight = shuffled(stored, 0)
+    for values, expected, order in zip(
+        weight.dequantize(), stored.dequantize(), weight.column_order, strict=True
+    ):
+        assert values[:, order].equal(expected)
+    assert weight.nbytes == stored.nbytes + 2 * 50 * 4 and not weight.hides_nan()
+
+
+def test_an_order_survives_joining_stacking_and_slicing():
+    first, second, natural = (random_weight(blocks.Q4_1, (6, 50), seed=seed) for seed in range(3))
+    parts = [shuffled(first, 0), shuffled(second, 0)]
+    assert QuantTensor.join(parts).dequantize().equal(torch.cat([part.dequantize() for part in parts]))
+    experts = [natural, shuffled(first, 1), shuffled(second, 2)]
+    expected, stack = torch.stack([expert.dequantize() for expert in experts]), QuantTensor.stack(experts)
+    assert stack.dequantize().equal(expected)
+    assert stack.experts(1, 3).rows(2, 5).columns(0, 50).dequantize().equal(expected[1:, 2:5])
+
+
+def test_what_an_order_forbids():
+    weight = random_weight(Q8_0, (4, 64))
+    for other in weight, shuffled(weight, 1):
+        with pytest.raises(ValueError, match="different orders"):
+            QuantTensor.join([shuffled(weight, 0), other])
+    with pytest.raises(ValueError, match="act-order"):
+        shuffled(weight, 0).columns(0, 32)
 
 
 def test_768_columns_of_fp8_blocks_go_over_four_ranks():

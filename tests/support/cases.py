@@ -57,7 +57,7 @@ CASES = {
     "awq": case("qwen3_moe", "awq", **experts(4, 2, 64), **heads(2, 1, 32)),
     "gptq-act-order": case("qwen3_moe", "gptq-act-order", vocab_size=260, **experts(4, 2, 32)),
     "gptq-v2-symmetric": case(
-        "llama", "gptq-v2-symmetric", hidden_size=144, num_hidden_layers=1, head_dim=32
+        "llama", "gptq-v2-symmetric", hidden_size=144, num_hidden_layers=1, **heads(3, 1, 48)
     ),
     "int4": case("qwen3_moe", "int4", **experts(4, 2, 32)),
     "int-mixed": case("qwen3_moe", "int-mixed", attention_bias=True, **experts(4, 2, 48)),

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from tests.support.packers import Awq, Gptq, activation_order
+
 
 class Writer(Protocol):
     def __call__(self, weight: Tensor) -> tuple[dict[str, Tensor], Tensor]:
@@ -60,6 +62,40 @@ class CompressedTensors:
         return tensors, dequantize(codes, scale, args=args, global_scale=divisor)
 
 
+@dataclass(frozen=True)
+class CompressedGroups(CompressedTensors):
+    """Integers and MX, which the library's own `decompress` reads back without rounding."""
+
+    act_order: bool = False
+    """The library has dropped it, so the columns are sorted by group for it, and put back afterwards."""
+
+    def __call__(self, weight):
+        from compressed_tensors.compressors import BaseCompressor
+        from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32, unpack_from_int32
+        from compressed_tensors.quantization.utils import calculate_qparams
+
+        scheme = self.scheme(["Linear"])
+        args, compressor = scheme.weights, BaseCompressor.get_value_from_registry(scheme.format)
+        if self.act_order:
+            group_index = activation_order(weight, args.group_size, shared=False)
+            order = group_index.argsort(stable=True)
+            weight = weight[:, order]
+        groups = weight.unflatten(1, (-1, args.group_size or weight.shape[1]))
+        extremes = weight.aminmax() if args.strategy == "tensor" else groups.aminmax(dim=-1)
+        scale, zero = calculate_qparams(*extremes, args)
+        state = {"weight": weight, "weight_scale": scale.to(self.scale_dtype), "weight_zero_point": zero}
+        tensors = compressor.compress(state, scheme)
+        wide = {"weight_scale": tensors["weight_scale"].float()} if args.type == "int" else {}
+        values = compressor.decompress(tensors | wide, scheme)["weight"].float()
+        if self.act_order:
+            codes = unpack_from_int32(tensors["weight_packed"], args.num_bits, weight.shape)[
+                :, order.argsort()
+            ]
+            tensors |= {"weight_packed": pack_to_int32(codes, args.num_bits), "weight_g_idx": group_index}
+            values = values[:, order.argsort()]
+        return tensors, values
+
+
 def _peaks(weight: Tensor, args) -> Tensor:
     """What a min-max observer sees."""
     if args.strategy == "tensor":
@@ -89,18 +125,37 @@ class NativeFp8:
         return {"weight": tensors["weight"], "weight_scale_inv": tensors["weight_scale"]}, values
 
 
+class NativeMxfp4:
+    """`quant_method: mxfp4`, as gpt-oss stores its experts, read back by transformers."""
+
+    def __call__(self, weight):
+        from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+        tensors, _ = CompressedGroups("MXFP4A16")(weight)
+        blocks, scales = tensors["weight_packed"].unflatten(1, (-1, 16)), tensors["weight_scale"]
+        values = convert_moe_packed_tensors(blocks[None], scales[None], dtype=torch.float32)[0].T
+        return {"weight_blocks": blocks, "weight_scales": scales}, values
+
+
 @dataclass(frozen=True)
 class ModelOpt:
     algorithm: str
 
     def __call__(self, weight):
-        from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
+        from modelopt.torch.quantization.qtensor import FP8QTensor, MXFP4QTensor, MXFP8QTensor, NVFP4QTensor
 
         tensors = {"input_scale": torch.tensor(3.0)} if self.algorithm in ("NVFP4", "FP8") else {}
         if self.algorithm.endswith("NVFP4"):
             packed, scale, factor = NVFP4QTensor.quantize(weight, 16)
             values = packed.dequantize(torch.float32, scale=scale, double_scale=factor, block_sizes={-1: 16})
             tensors["weight_scale_2"] = factor
+        elif self.algorithm == "MXFP8":
+            packed, scale = MXFP8QTensor.quantize(weight)
+            values = packed.dequantize(torch.float32, scale=scale)
+        elif self.algorithm == "W4A8_MXFP4_FP8":
+            packed, scale = MXFP4QTensor.quantize(weight, 32)
+            values = packed.dequantize(torch.float32, scale=scale, block_sizes={-1: 32})
+            scale = scale.reshape(len(weight), -1)
         else:
             blocks = {-1: 128, -2: 128} if self.algorithm == "FP8_PB_WO" else None
             axis = 0 if self.algorithm == "FP8_PER_CHANNEL_PER_TOKEN" else None
@@ -132,6 +187,21 @@ class Format:
                     "exclude_modules": excluded,
                 }
                 return {"hf_quant_config.json": {"producer": {"name": "modelopt"}, "quantization": declared}}
+            case [ModelOpt(), *_]:  # Here each pattern is a module's name.
+                layers = {name: {"quant_algo": writer.algorithm} for name, writer in self.writers.items()}
+                declared = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+                return {"hf_quant_config.json": {"quantization": declared | {"kv_cache_quant_algo": "FP8"}}}
+            case [NativeMxfp4()]:
+                return {"config.json": {"quantization_config": {"quant_method": "mxfp4"}}}
+            case [Awq() as writer]:
+                return {"config.json": {"quantization_config": writer.settings()}}
+            case [*_, Gptq() as usual]:
+                others = list(self.writers.items())[:-1]
+                declared = usual.settings() | {
+                    "dynamic": {f"+:{pattern}": writer.settings() for pattern, writer in others},
+                    "lm_head": "lm_head" in self.writers,
+                }
+                return {"config.json": {"quantization_config": declared}}
 
         from compressed_tensors.quantization import QuantizationConfig
 
@@ -141,12 +211,18 @@ class Format:
             format=schemes[0].format if len(schemes) == 1 else "mixed-precision",
             quantization_status="compressed",
         )
-        return {"config.json": {"quantization_config": config.model_dump(mode="json")}}
+        declared = config.model_dump(mode="json")
+        for group, writer in zip(declared["config_groups"].values(), self.writers.values(), strict=True):
+            if getattr(writer, "act_order", False):
+                group["weights"]["actorder"] = "group"
+        return {"config.json": {"quantization_config": declared}}
 
 
 _PROJECTIONS = r".*(_proj|_linear)$"
 _NVFP4, _CHANNEL = CompressedTensors("NVFP4"), CompressedTensors("FP8_DYNAMIC")
 _BLOCK = CompressedTensors("FP8_BLOCK", {"block_structure": [24, 32]}, scale_dtype=torch.float16)
+_QKV = r".*[qkv]_proj$"
+_ROW = {"strategy": "channel", "group_size": None}
 
 FORMATS = {
     "bf16": Format(),
@@ -167,6 +243,48 @@ FORMATS = {
     "modelopt-fp8": Format({_PROJECTIONS: ModelOpt("FP8")}),
     "modelopt-fp8-channel": Format({_PROJECTIONS: ModelOpt("FP8_PER_CHANNEL_PER_TOKEN")}),
     "modelopt-fp8-block": Format({_PROJECTIONS: ModelOpt("FP8_PB_WO")}),
+    "awq": Format({_PROJECTIONS: Awq(32)}, torch.float16),
+    "gptq-act-order": Format(
+        {
+            "lm_head": Gptq(8, -1, sym=False),
+            _QKV: Gptq(4, 32, sym=False, desc_act=True, shared_order=True),
+            _PROJECTIONS: Gptq(4, 16, sym=False, desc_act=True),
+        },
+        torch.float16,
+    ),
+    "gptq-unshared-order": Format({_PROJECTIONS: Gptq(8, 16, sym=False, desc_act=True)}, torch.float16),
+    "gptq-v2-symmetric": Format(
+        {
+            r".*o_proj$": Gptq(4, -1, sym=True, checkpoint_format="gptq_v2"),
+            r".*(gate|down)_proj$": Gptq(8, 32, sym=True, desc_act=True, checkpoint_format="gptq_v2"),
+            _PROJECTIONS: Gptq(4, 128, sym=True, checkpoint_format="gptq_v2"),
+        },
+        torch.float16,
+    ),
+    "int4": Format({_PROJECTIONS: CompressedGroups("W4A16", {"group_size": 32})}),
+    "int-mixed": Format(
+        {
+            r".*q_proj$": CompressedGroups("W8A8"),
+            r".*0\.self_attn\.k_proj$": CompressedGroups("W8A8", {"symmetric": False}),
+            r".*k_proj$": CompressedGroups("W4A16_ASYM", {"strategy": "tensor", "group_size": None}),
+            r".*v_proj$": CompressedGroups("W8A16", {"group_size": 16}, act_order=True),
+            r".*o_proj$|lm_head": CompressedGroups("W4A16_ASYM", _ROW),
+            r".*gate_proj$": CompressedGroups("W4A16_ASYM", {"group_size": 16}, act_order=True),
+            r".*up_proj$": CompressedGroups("W8A16", {"group_size": 32, "symmetric": False}),
+            r".*down_proj$": CompressedGroups("W4A16", _ROW),
+        }
+    ),
+    "mx": Format({r".*[qvo]_proj$": CompressedGroups("MXFP8"), _PROJECTIONS: CompressedGroups("MXFP4")}),
+    "mxfp4-native": Format({r".*\.experts\.": NativeMxfp4()}),
+    "modelopt-mixed": Format(
+        {
+            "model.layers.0.mlp.experts": ModelOpt("W4A16_NVFP4"),
+            "model.layers.0.self_attn": ModelOpt("FP8"),
+            "model.layers.1.mlp.experts": ModelOpt("MXFP8"),
+            "model.layers.1.self_attn.k_proj": ModelOpt("W4A8_MXFP4_FP8"),
+            "lm_head": ModelOpt("NVFP4"),
+        }
+    ),
     # Layer 0 has q, k and v in three encodings and a plain up; layer 1 joins per-tensor q with per-channel k.
     "mixed": Format(
         {

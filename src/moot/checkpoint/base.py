@@ -21,6 +21,8 @@ class Stored:
     shape: Shape
     nbytes: int
     read: Callable[[torch.device], QuantTensor]
+    grouping: bytes = b""
+    """Which group each column is in, where act-order can scatter them. Only equals can be joined."""
 
 
 class Checkpoint(ABC):

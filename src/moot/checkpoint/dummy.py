@@ -3,33 +3,43 @@
 import math
 import zlib
 from collections.abc import Sequence
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
 from moot.checkpoint.base import Checkpoint, Shape, Stored
+from moot.checkpoint.formats.integers import for_columns
 from moot.checkpoint.scheme import Format, Scheme
+from moot.core.config import IsqType
 from moot.quant import Code, Encoding, QuantTensor
 from moot.quant.encoding import ceil_div
-from moot.quant.policy import Use
+from moot.quant.policy import ENCODINGS, Use, choose_type
 
 _DEVIATIONS = {Use.EMBEDDING: 1.0, Use.HEAD: 0.02, Use.ROUTER: 0.02, Use.ATTENTION: 0.003, Use.MLP: 0.003}
 """Embeddings outweigh what the layers add, so each token picks its own experts, nearly uniformly."""
+_LEVEL = 12
+"""The mean of the small integers in two-level scales. All of them fit four bits."""
 
 
 class DummyCheckpoint(Checkpoint):
     """A weight depends only on its name and the kind of device. Norms are one and biases zero."""
 
-    def __init__(self, scheme: Scheme, dtype: torch.dtype) -> None:
-        self._scheme, self._plain = scheme, Format(Encoding.plain(dtype))
-        self._dtype = dtype
+    def __init__(self, scheme: Scheme, dtype: torch.dtype, isq: IsqType | None = None) -> None:
+        """With `isq`, plain weights are made as quantizing would leave them."""
+        self._scheme, self._dtype, self._isq = scheme, dtype, isq
+        self._plain = Encoding.plain(dtype)
 
     def __contains__(self, module: str) -> bool:
         return False
 
     def matrix(self, module: str, shape: Shape, use: Use) -> Stored:
-        format = self._scheme.format_of(module) or self._plain
+        kind = choose_type(self._isq, use)
+        format = self._scheme.format_of(module) or Format(
+            ENCODINGS[kind] if kind else self._plain, kind == "fp8"
+        )
+        format = replace(format, encoding=for_columns(format.encoding, shape[-1]))
         encoding, deviation = format.encoding, _DEVIATIONS[use]
 
         def read(device: torch.device) -> QuantTensor:
@@ -41,7 +51,8 @@ class DummyCheckpoint(Checkpoint):
 
         scales = _tensor_scale_shape(format, shape)
         nbytes = encoding.nbytes(shape) + (4 * math.prod(scales) if scales else 0)
-        return Stored(module, encoding, shape, nbytes, read)
+        nbytes += 4 * math.prod(shape[:-2]) * shape[-1] * format.act_order
+        return Stored(module, encoding, shape, nbytes, read, grouping=bytes(format.act_order))
 
     def stack(self, modules: Sequence[str], shape: Shape, use: Use) -> Stored:
         return self.matrix(modules[0], (len(modules), *shape), use)
@@ -51,16 +62,15 @@ class DummyCheckpoint(Checkpoint):
             value = 0.0 if name.endswith(".bias") else 1.0
             return QuantTensor.plain(torch.full((size,), value, dtype=self._dtype, device=device))
 
-        return Stored(name, self._plain.encoding, (size,), size * self._dtype.itemsize, read)
+        return Stored(name, self._plain, (size,), size * self._dtype.itemsize, read)
 
     def check_explained(self) -> None:
         """Only what is asked for is made."""
 
 
 def _tensor_scale_shape(format: Format, shape: Shape) -> Shape | None:
-    """Group scales stand alone unless they are a byte wide, and too narrow to hold the magnitude."""
-    scale_dtype = format.encoding.scale_dtype
-    if scale_dtype is not None and scale_dtype.itemsize > 1:
+    """Group scales stand alone unless they are E4M3, and too narrow to hold the magnitude."""
+    if format.encoding.scale_dtype not in (None, torch.float8_e4m3fn):
         return None
     return shape[:-1] if format.per_channel else (*shape[:-2], 1)
 
@@ -68,20 +78,34 @@ def _tensor_scale_shape(format: Format, shape: Shape) -> Shape | None:
 def _random_packed(format: Format, shape: Shape, deviation: float, generator: torch.Generator) -> QuantTensor:
     encoding, device = format.encoding, generator.device
     *experts, rows, columns = shape
-    codes = _valid(
-        _random_bytes((*shape[:-1], ceil_div(columns * encoding.bits, 8)), generator), encoding.code
-    )
-    scale = deviation / _root_mean_square(encoding.code, encoding.bits)
+    codes = _random_bytes((*shape[:-1], ceil_div(columns * encoding.bits, 8)), generator)
+    scale = deviation / _deviation(encoding.code, encoding.bits, encoding.table)
+    middle = (2**encoding.bits - 1) / 2
+    around = partial(_random_scales, generator=generator, signed=encoding.code is Code.INT)
 
-    scales = _tensor_scale_shape(format, shape)
-    tensor_scale = torch.full(scales, scale, device=device) if scales else None
-    group_scale = None
+    fields = {}
+    if scales := _tensor_scale_shape(format, shape):
+        fields["tensor_scale"], scale = around(scales, scale, spread=0), 1.0
+    if encoding.super_size:
+        supers = (*shape[:-1], ceil_div(columns, encoding.super_size))
+        fields["super_scale"] = torch.full(supers, scale / _LEVEL, dtype=torch.float16, device=device)
+        scale = _LEVEL + 0.5  # The cast to integers truncates.
     if encoding.group_size and encoding.scale_dtype:
         grid = (*experts, ceil_div(rows, encoding.group_rows), ceil_div(columns, encoding.group_size))
-        middle = 1.0 if scales else scale
-        spread = torch.empty(grid, device=device).uniform_(0.75 * middle, 1.25 * middle, generator=generator)
-        group_scale = spread.to(encoding.scale_dtype)
-    return QuantTensor(encoding, shape, codes, group_scale, tensor_scale)
+        if encoding.scale_dtype is torch.float8_e8m0fnu:
+            fields["group_scale"] = _random_powers(grid, scale, generator)
+        else:
+            fields["group_scale"] = around(grid, scale, spread=0.25).to(encoding.scale_dtype)
+    if encoding.has_offset and encoding.super_size:
+        fields["group_offset"] = fields["group_scale"].clone()
+        fields["super_offset"] = fields["super_scale"] * middle
+    elif encoding.has_offset:
+        fields["group_offset"] = (fields["group_scale"].float() * middle).to(encoding.offset_dtype)
+    if format.act_order:
+        # Projections of one input share an order, as they do after calibration.
+        keys = torch.rand(*experts, columns, generator=generator.manual_seed(columns), device=device)
+        fields["column_order"] = keys.argsort(stable=True).int()
+    return QuantTensor(encoding, shape, _valid(codes, encoding.code), **fields)
 
 
 def _random_bytes(shape: Shape, generator: torch.Generator) -> Tensor:
@@ -91,13 +115,30 @@ def _random_bytes(shape: Shape, generator: torch.Generator) -> Tensor:
     return words.random_(-(2**63), None, generator=generator).view(torch.uint8)[:count].view(shape)
 
 
+def _random_scales(
+    shape: Shape, mean: float, spread: float, generator: torch.Generator, signed: bool
+) -> Tensor:
+    """Two's complement has a mean of -1/2, which scales of either sign cancel."""
+    draws = torch.empty(shape, device=generator.device).uniform_(-1, 1, generator=generator)
+    sizes = draws.abs().mul_(2 * spread * mean).add_((1 - spread) * mean)
+    return sizes.copysign_(draws) if signed else sizes
+
+
+def _random_powers(shape: Shape, scale: float, generator: torch.Generator) -> Tensor:
+    """The powers of two on each side of `scale`, mixed to have its square for their mean square."""
+    below = math.floor(math.log2(scale))
+    share_above = (math.ldexp(scale, -below) ** 2 - 1) / 3
+    above = torch.rand(shape, generator=generator, device=generator.device) < share_above
+    return (above.view(torch.uint8) + (below + 127)).view(torch.float8_e8m0fnu)
+
+
 def _valid(codes: Tensor, code: Code) -> Tensor:
     """In place. E4M3 keeps to four exponents: no NaN, and no few weights that outweigh the rest."""
     return codes.bitwise_and_(0b1001_1111).bitwise_or_(0b0100_0000) if code is Code.E4M3 else codes
 
 
 @cache
-def _root_mean_square(code: Code, bits: int) -> float:
-    every_byte = _valid(torch.arange(256, dtype=torch.uint8)[None], code)
-    values = QuantTensor(Encoding(code, bits), (1, 256 * 8 // bits), every_byte).dequantize()
-    return float(values.square().mean().sqrt())
+def _deviation(code: Code, bits: int, table: tuple[int, ...]) -> float:
+    every_code = _valid(torch.arange(2**bits, dtype=torch.uint8)[:, None], code)
+    values = QuantTensor(Encoding(code, bits, table=table), (2**bits, 1), every_code).dequantize()
+    return float(values.std(correction=0))

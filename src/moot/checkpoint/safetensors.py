@@ -2,36 +2,34 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 
 from moot.checkpoint import formats
 from moot.checkpoint.base import Checkpoint, Shape, Stored
-from moot.checkpoint.formats.reader import Layout, Reader
+from moot.checkpoint.formats.reader import Declared, InvalidWeightError, Layout, Reader
 from moot.checkpoint.shards import FLOATS, Header, Shards
 from moot.core.errors import CheckpointError
 from moot.quant import Encoding, QuantTensor
 from moot.quant.policy import Use
 
 _UNUSED = {
-    "input_scale",
-    "input_global_scale",
-    "activation_scale",
-    "q_scale",
-    "k_scale",
-    "v_scale",
-    "inv_freq",
+    *("input_scale", "input_global_scale", "input_zero_point", "activation_scale"),
+    *("q_scale", "k_scale", "v_scale", "kv_scale", "q_zero_point", "k_zero_point", "v_zero_point"),
+    *("inv_freq", "weight_shape"),
 }
-"""Activations are never quantized, the FP8 cache finds its own scales, and rope follows config.json."""
+"""Activations are never quantized, the FP8 cache finds its own scales, and config.json gives the rest."""
 
 _STACKED = re.compile(r"(.+\.experts\.(?:gate_up|down)_proj)(?:_(?:weight_)?(\w+))?")
+_HOST = torch.device("cpu")
 _MISMATCH = "check that config.json belongs to these weights, or download them again"
 
 
 class SafetensorsCheckpoint(Checkpoint):
-    def __init__(self, shards: Shards, blocks: Collection[Shape]) -> None:
-        self._shards, self._blocks = shards, blocks
+    def __init__(self, shards: Shards, declared: Declared) -> None:
+        self._shards, self._declared = shards, declared
         self._modules: dict[str, dict[str, str]] = defaultdict(dict)
         """Module, then suffix, to the tensor's name."""
         self._unexplained = set()
@@ -45,7 +43,10 @@ class SafetensorsCheckpoint(Checkpoint):
         return module in self._modules
 
     def matrix(self, module: str, shape: Shape, use: Use) -> Stored:
-        return self._find([module], shape, shape[:-2])
+        stored, names = self._find([module], shape, shape[:-2]), self._modules[module]
+        if index := names.get("g_idx", names.get("weight_g_idx")):
+            return replace(stored, grouping=self._shards.read([index], _HOST).numpy().tobytes())
+        return stored
 
     def stack(self, modules: Sequence[str], shape: Shape, use: Use) -> Stored:
         return self._find(modules, (len(modules), *shape), ())
@@ -60,10 +61,17 @@ class SafetensorsCheckpoint(Checkpoint):
         return Stored(name, encoding, (size,), header.nbytes, read)
 
     def check_explained(self) -> None:
-        if self._unexplained:
-            first, *others = sorted(self._unexplained)
+        if unexplained := sorted(name for name in self._unexplained if not self._is_idle_bias(name)):
+            first, *others = unexplained
             more = f" and {len(others)} more" if others else ""
             raise CheckpointError(f"the model has no place for the tensor {first}{more}; {_MISMATCH}")
+
+    def _is_idle_bias(self, name: str) -> bool:
+        """Early AutoGPTQ gave every module a bias, of zeros where the model has none."""
+        module, suffix = _split(name)
+        if suffix != "bias" or "qweight" not in self._modules[module]:
+            return False
+        return self._shards.headers[name].dtype in FLOATS and not self._shards.read([name], _HOST).any()
 
     def _find(self, modules: Sequence[str], shape: Shape, leading: Shape) -> Stored:
         """`leading` is (E,) if each stored tensor holds all the experts."""
@@ -84,7 +92,10 @@ class SafetensorsCheckpoint(Checkpoint):
         def read(device: torch.device) -> QuantTensor:
             tensors = [self._shards.read(each, device) for each in names.values()]
             gathered = len(shape) == 3 and not leading
-            return reader.convert(shape, *(tensor if gathered else tensor[0] for tensor in tensors))
+            try:
+                return reader.convert(shape, *(tensor if gathered else tensor[0] for tensor in tensors))
+            except InvalidWeightError as error:
+                raise CheckpointError(f"{label} {error}") from error
 
         label = first if len(modules) == 1 else f"one of {first} to {modules[-1]}"
         return Stored(label, reader.encoding, shape, nbytes, read)
@@ -94,11 +105,11 @@ class SafetensorsCheckpoint(Checkpoint):
             raise CheckpointError(f"the tensor {module}.weight is missing; {_MISMATCH}")
         headers = {suffix: self._shards.headers[name] for suffix, name in self._modules[module].items()}
         parts = {suffix: Header(dtype, size[len(leading) :]) for suffix, (dtype, size) in headers.items()}
-        if reader := formats.recognise(parts, shape, self._blocks):
+        if reader := formats.recognise(parts, shape, self._declared):
             return reader
         raise CheckpointError(
             f"{module} is stored as {_listing(headers)}, which is incomplete or a format that moot does not "
-            "implement; use a whole checkpoint in bf16, f16, f32, NVFP4 or FP8"
+            "implement; use a whole checkpoint in one of the formats of docs/formats.md"
         )
 
     def _check_alike(self, first: str, other: str, shape: Shape) -> None:

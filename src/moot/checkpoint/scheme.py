@@ -1,6 +1,6 @@
 """The quantization that a configuration declares.
 
-Real weights take only their block sizes from it. Dummy weights have nothing else to go by.
+Real weights take from it only what their tensors cannot say. Dummy weights have nothing else to go by.
 """
 
 import fnmatch
@@ -11,41 +11,55 @@ from dataclasses import dataclass
 import torch
 
 from moot.checkpoint.base import Shape
-from moot.checkpoint.files import Config
+from moot.checkpoint.files import MOST_COLUMNS, Config
 from moot.checkpoint.formats.fp8 import block_encoding
+from moot.checkpoint.formats.integers import BITS, integer_encoding
+from moot.checkpoint.formats.reader import Declared
 from moot.core.errors import CheckpointError
 from moot.quant import Code, Encoding
-from moot.quant.encoding import FP8, NVFP4
+from moot.quant.blocks import MXFP4
+from moot.quant.encoding import FP8, MXFP8, NVFP4
 
 
 @dataclass(frozen=True)
 class Format:
     encoding: Encoding
     per_channel: bool = False
+    act_order: bool = False
 
 
 @dataclass(frozen=True)
 class Scheme:
     rules: Sequence[tuple[re.Pattern[str], Format | None]] = ()
     """The first pattern that matches the start of a module's name decides. None leaves it plain."""
+    gptq_version: int | None = None
 
     def format_of(self, module: str) -> Format | None:
         return next((format for pattern, format in self.rules if pattern.match(module)), None)
 
     @property
-    def blocks(self) -> set[Shape]:
-        """The (rows, columns) that share an FP8 scale."""
-        encodings = (format.encoding for _, format in self.rules if format)
-        return {(e.group_rows, e.group_size) for e in encodings if e.code is Code.E4M3 and e.group_size}
+    def declared(self) -> Declared:
+        encodings = {format.encoding for _, format in self.rules if format}
+        grouped = [(e.code, e.group_rows, e.group_size) for e in encodings - {MXFP8} if e.group_size]
+        return Declared(
+            blocks={(rows, columns) for code, rows, columns in grouped if code is Code.E4M3},
+            group_sizes={columns for code, _, columns in grouped if code in (Code.INT, Code.UINT)},
+            symmetric=not any(encoding.has_offset for encoding in encodings),
+            gptq_version=self.gptq_version,
+        )
 
 
 _LINEAR = re.compile(r"(?!.*\bembed_tokens$)")
+_HEAD = re.compile(r"lm_head$")
+_ROUTER = re.compile(r".*\.(gate|router)(\.layer)?$")
 _MODELOPT_FORMATS = {
     "NVFP4": Format(NVFP4),
     "W4A16_NVFP4": Format(NVFP4),
     "FP8": Format(FP8),
     "FP8_PER_CHANNEL_PER_TOKEN": Format(FP8, per_channel=True),
     "FP8_PB_WO": Format(block_encoding((128, 128), torch.float32)),
+    "MXFP8": Format(MXFP8),
+    "W4A8_MXFP4_FP8": Format(MXFP4),
 }
 
 
@@ -60,6 +74,9 @@ def read_scheme(config: Config, hf_quant_config: Config, dtype: torch.dtype) -> 
         "compressed-tensors": lambda: _compressed_tensors(declared, dtype),
         "modelopt": lambda: _modelopt(declared),
         "fp8": lambda: _native_fp8(declared),
+        "mxfp4": lambda: Scheme([(re.compile(r".*\.experts\."), Format(MXFP4))]),
+        "awq": lambda: _awq(declared),
+        "gptq": lambda: _gptq(declared),
     }
     return declared.choice("quant_method", methods)()
 
@@ -82,16 +99,55 @@ def _native_fp8(config: Config) -> Scheme:
     if "weight_block_size" in config:
         format = Format(block_encoding(_block(config, "weight_block_size"), torch.float32))
     listed = config.items("modules_to_not_convert", str) + config.items("ignored_layers", str)
-    skipped = [_within(name) for name in listed] + [re.compile(r"lm_head$|.*\.(gate|router)(\.layer)?$")]
+    skipped = [_within(name) for name in listed] + [_HEAD, _ROUTER]
     return Scheme([*((pattern, None) for pattern in skipped), (_LINEAR, format)])
 
 
+def _awq(config: Config) -> Scheme:
+    config.only("bits", 4)
+    config.only("zero_point", True)
+    for key in "version", "checkpoint_format":
+        if config.text(key, "gemm").lower() != "gemm":
+            config.unsupported(key, "AWQ's gemm layout")
+    listed = [
+        re.compile(rf"(.*\.)?{re.escape(name)}(\.|$)") for name in config.items("modules_to_not_convert", str)
+    ]
+    format = Format(integer_encoding(4, False, _group_size(config), torch.float16))
+    return Scheme([*((pattern, None) for pattern in (*listed, _HEAD, _ROUTER)), (_LINEAR, format)])
+
+
+def _gptq(config: Config) -> Scheme:
+    """`dynamic` changes the settings of modules that match a pattern, or with `-:` leaves them plain."""
+    if "rotation" in config:
+        config.unsupported("rotation", "no online rotations")
+    config.only("is_marlin_format", False)
+    config.only("pack_dtype", "int32")
+    key = "checkpoint_format" if "checkpoint_format" in config else "format"
+    version, dynamic = config.choice(key, {"gptq": 1, "gptq_v2": 2}, "gptq"), config.section("dynamic")
+
+    def format(changes: Config) -> Format:
+        settings = Config({**config.values, **changes.values}, changes.origin)
+        bits, group_size = _integer_bits(settings, "bits"), _group_size(settings)
+        encoding = integer_encoding(bits, settings.flag("sym", True), group_size, torch.float16)
+        return Format(encoding, per_channel=True, act_order=settings.flag("desc_act") and bool(group_size))
+
+    rules: list[tuple[re.Pattern[str], Format | None]] = [] if config.flag("lm_head") else [(_HEAD, None)]
+    rules.append((_ROUTER, None))
+    for pattern in dynamic.values:
+        changed = None if pattern.startswith("-:") else format(dynamic.section(pattern))
+        rules.append((_pattern(pattern, 2 * pattern.startswith(("+:", "-:"))), changed))
+    return Scheme([*rules, (_LINEAR, format(config))], version)
+
+
 def _compressed_tensors(config: Config, dtype: torch.dtype) -> Scheme:
-    config.only("transform_config", {})
-    config.section("sparsity_config").only("format", "dense")
+    if config.values.get("transform_config"):
+        config.unsupported("transform_config", "no online rotations")
+    sparsity = config.section("sparsity_config")
+    if sparsity.text("format", "dense") != "dense":
+        sparsity.unsupported("format", "dense storage")
     groups = config.section("config_groups")
     targets = [
-        (target, _compressed_format(group.section("weights"), dtype))
+        (target, _compressed_format(group, group.text("format", config.text("format", "dense")), dtype))
         for group in map(groups.section, groups.values)
         if "weights" in group
         for target in group.items("targets", str)
@@ -105,33 +161,65 @@ def _compressed_tensors(config: Config, dtype: torch.dtype) -> Scheme:
 def _compressed_pattern(target: str) -> re.Pattern[str]:
     if target == "Linear":
         return _LINEAR
-    try:
-        return re.compile(target[3:] if target.startswith("re:") else re.escape(target) + "$")
-    except re.error as error:
-        raise CheckpointError(f"config.json has the invalid pattern {target!r} ({error}); mend it") from error
+    return _pattern(target, 3) if target.startswith("re:") else re.compile(re.escape(target) + "$")
 
 
-def _compressed_format(weights: Config, dtype: torch.dtype) -> Format:
-    if weights.text("type") != "float":
-        weights.unsupported("type", "NVFP4 or FP8 weights")
+def _compressed_format(group: Config, storage: str, dtype: torch.dtype) -> Format:
+    weights = group.section("weights")
+    if weights.choice("type", {"int": True, "float": False}):
+        strategy = weights.choice(
+            "strategy", {name: name for name in ("tensor", "channel", "group")}, "tensor"
+        )
+        bits = 8 if storage in ("int-quantized", "naive-quantized") else _integer_bits(weights, "num_bits")
+        group_size = _group_size(weights) if strategy == "group" else None
+        encoding = integer_encoding(bits, weights.flag("symmetric", True), group_size, dtype)
+        return Format(
+            encoding, strategy != "tensor", weights.values.get("actorder") in ("group", "dynamic", True)
+        )
     weights.only("symmetric", True)
     if weights.size("num_bits") == 4:
-        weights.only("group_size", 16)
-        return Format(NVFP4)
+        if weights.size("group_size", 16) not in (16, 32):
+            weights.unsupported("group_size", "NVFP4's groups of 16 or MXFP4's of 32")
+        return Format(NVFP4 if weights.size("group_size", 16) == 16 else MXFP4)
     weights.only("num_bits", 8)
     strategies = {
         "tensor": lambda: Format(FP8),
         "channel": lambda: Format(FP8, per_channel=True),
         "block": lambda: Format(block_encoding(_block(weights, "block_structure"), dtype)),
     }
+    if weights.text("strategy", "tensor") == "group" and weights.values.get("group_size") == 32:
+        return Format(MXFP8)
     return weights.choice("strategy", strategies, "tensor")()
+
+
+def _integer_bits(config: Config, key: str) -> int:
+    if config.size(key) not in BITS:
+        config.unsupported(key, "integers of 4 or 8 bits")
+    return config.size(key)
+
+
+def _group_size(config: Config) -> int | None:
+    """None where a row is one group."""
+    if config.values.get("group_size") == -1:
+        return None
+    if config.size("group_size") % 16:
+        config.unsupported("group_size", "groups of a multiple of 16 columns")
+    return config.size("group_size")
 
 
 def _block(config: Config, key: str) -> Shape:
     block = tuple(config.items(key, int))
-    if len(block) != 2 or min(block) < 1 or block[1] % 16:
+    if len(block) != 2 or min(block) < 1 or max(block) > MOST_COLUMNS or block[1] % 16:
         config.unsupported(key, "blocks of any height and a multiple of 16 columns")
     return block
+
+
+def _pattern(text: str, start: int) -> re.Pattern[str]:
+    """The regular expression that follows a prefix of this length."""
+    try:
+        return re.compile(text[start:])
+    except re.error as error:
+        raise CheckpointError(f"config.json has the invalid pattern {text!r} ({error}); mend it") from error
 
 
 def _within(module: str) -> re.Pattern[str]:

@@ -19,7 +19,13 @@ from moot.checkpoint.files import check_present, shard_names
 from moot.core.errors import CheckpointError
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-DTYPES = FLOATS | {"F8_E4M3": torch.float8_e4m3fn, "U8": torch.uint8}
+DTYPES = FLOATS | {
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I32": torch.int32,
+}
 
 
 class Header(NamedTuple):

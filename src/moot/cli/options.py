@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections.abc import Callable
 from dataclasses import MISSING, fields
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin
@@ -42,12 +43,14 @@ def _add_fields(group: argparse._ArgumentGroup, config: type[Any]) -> None:
         if spec.default is not None:
             text += f" (default: {spec.default})"
         flag = "--" + spec.name.replace("_", "-")
-        group.add_argument(flag, default=spec.default, help=text, **_parsing(spec.type))
+        group.add_argument(
+            flag, default=spec.default, help=text, **_parsing(spec.type, spec.metadata["respell"])
+        )
 
 
-def _parsing(annotation: Any) -> dict[str, Any]:
+def _parsing(annotation: Any, respell: Callable[[str], str]) -> dict[str, Any]:
     if allowed := choices(annotation):
-        return {"choices": allowed}
+        return {"choices": allowed, "type": respell}
     if isinstance(annotation, UnionType):
         (annotation,) = set(get_args(annotation)) - {NoneType}
     if annotation is bool:

@@ -34,7 +34,9 @@ def choices(annotation: Any) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class EngineConfig:
-    model: str = field(metadata={"help": "a folder, a GGUF file, or a Hugging Face name (for GGUF, NAME:Q4_K_M)"})
+    model: str = field(
+        metadata={"help": "a folder, a GGUF file, or a Hugging Face name (for GGUF, NAME:Q4_K_M)"}
+    )
     revision: str | None = option(None, "the branch, tag or commit of a Hugging Face model")
     tokenizer: str | None = option(None, "take the tokenizer and chat template from this folder or name")
     load_format: Literal["auto", "dummy"] = option("auto", "dummy makes random weights from config.json")

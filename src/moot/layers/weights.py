@@ -31,9 +31,9 @@ class Weights(ABC):
         return self._matrices([stored], use, self._bias([stored]) if bias else None)[0]
 
     def joined(self, rows: Mapping[str, int], columns: int, use: Use, *, bias: bool = False) -> list[Matrix]:
-        """Projections of one input, in order. Neighbours that share an encoding become one matrix."""
+        """Projections of one input, in order. Neighbours that are stored alike become one matrix."""
         parts = [self.checkpoint.matrix(module, (count, columns), use) for module, count in rows.items()]
-        runs = [list(run) for _, run in groupby(parts, lambda part: part.encoding)]
+        runs = [list(run) for _, run in groupby(parts, lambda part: (part.encoding, part.grouping))]
         return [self._matrices(run, use, self._bias(run) if bias else None)[0] for run in runs]
 
     def halves(self, module: str, shape: Shape, use: Use) -> list[Matrix]:

@@ -1,24 +1,39 @@
 """Codes of 1 to 8 bits, packed along the last dimension with the lowest bits first."""
 
+import math
 from functools import reduce
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from moot.quant.encoding import ceil_div
+
 
 def pack_bits(codes: Tensor, bits: int) -> Tensor:
     """uint8 [..., K] to uint8 [..., ceil(K * bits / 8)], keeping the low `bits` of each."""
-    if 8 % bits:
-        return pack_bits(unpack_bits(codes[..., None], 1, bits).flatten(-2), 1)
-    per_byte = 8 // bits
-    fields = pad(codes & (2**bits - 1), (0, -codes.shape[-1] % per_byte))
-    return reduce(torch.bitwise_or, (fields[..., i::per_byte] << i * bits for i in range(per_byte)))
+    return _recut(codes & (2**bits - 1), bits, 8, ceil_div(codes.shape[-1] * bits, 8))
 
 
 def unpack_bits(packed: Tensor, bits: int, count: int) -> Tensor:
     """The first `count` codes of each row, as uint8."""
-    if 8 % bits:
-        return pack_bits(unpack_bits(packed, 1, count * bits).unflatten(-1, (count, bits)), 1)[..., 0]
-    fields = [(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
-    return torch.stack(fields, -1).flatten(-2)[..., :count]
+    return _recut(packed, 8, bits, count) & ((1 << bits) - 1)
+
+
+def _recut(fields: Tensor, old: int, new: int, count: int) -> Tensor:
+    """A row of `old`-bit fields as `count` of `new` bits. Above those, each holds bits of the next."""
+    period = math.lcm(old, new)
+    if missing := -fields.shape[-1] % (period // old):
+        fields = pad(fields, (0, missing))
+    sources = fields.unflatten(-1, (-1, period // old)).unbind(-1)
+
+    def field(start: int) -> Tensor:
+        overlapping = range(start // old, ceil_div(start + new, old))
+        return reduce(Tensor.bitwise_or, (_shift(sources[i], i * old - start) for i in overlapping))
+
+    recut = torch.stack([field(start) for start in range(0, period, new)], -1)
+    return recut.flatten(-2)[..., :count].contiguous()
+
+
+def _shift(values: Tensor, left: int) -> Tensor:
+    return values << left if left > 0 else values >> -left if left < 0 else values

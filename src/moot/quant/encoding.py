@@ -47,6 +47,8 @@ class Encoding:
     """Under two-level scales: every group scale and offset is from 0 to 15, so the two can share a byte."""
     table: tuple[int, ...] = ()
     """Sixteen values from -128 to 127."""
+    wide_offset: bool = False
+    """Offsets are float32, which holds a zero point times a 16-bit scale exactly."""
 
     @classmethod
     def plain(cls, dtype: torch.dtype) -> "Encoding":
@@ -57,28 +59,32 @@ class Encoding:
         return self.code in PLAIN_CODES.values()
 
     @property
+    def offset_dtype(self) -> torch.dtype:
+        return torch.int8 if self.super_size else torch.float32 if self.wide_offset else torch.float16
+
+    @property
     def column_block(self) -> int:
         """Columns can be cut at multiples of this. A two-dimensional block is cut by repeating its scale."""
         group = self.super_size or self.group_size or 1
         return math.lcm(math.gcd(group, 16) if self.group_rows > 1 else group, 8 // math.gcd(8, self.bits))
 
     def nbytes(self, shape: tuple[int, ...]) -> int:
-        """The size of a matrix or a stack, without its tensor scale."""
+        """The size of a matrix or a stack, without its tensor scale and column order."""
         *experts, rows, columns = shape
         total = rows * ceil_div(columns * self.bits, 8)
         if self.group_size and self.scale_dtype:
             groups = ceil_div(rows, self.group_rows) * ceil_div(columns, self.group_size)
-            total += groups * (self.scale_dtype.itemsize + self.has_offset * (1 if self.super_size else 4))
+            total += groups * (self.scale_dtype.itemsize + self.has_offset * self.offset_dtype.itemsize)
         if self.super_size:
             total += rows * ceil_div(columns, self.super_size) * 2 * (1 + self.has_offset)
         return math.prod(experts) * total
 
     def __str__(self) -> str:
-        name = f"int{self.bits}" if self.code is Code.INT else self.code.value
+        name = self.code.value + (str(self.bits) if self.code in (Code.INT, Code.UINT, Code.TABLE) else "")
         if self.group_size is None:
             return name
         scale = str(self.scale_dtype).removeprefix("torch.")
-        parts = "scales and offsets" if self.has_offset else "scales"
+        parts = f"scales and {'float32 ' * self.wide_offset}offsets" if self.has_offset else "scales"
         within = f" within {self.super_size}" if self.super_size else ""
         return f"{name} with {scale} {parts} per {self.group_rows}x{self.group_size}{within}"
 
@@ -86,4 +92,4 @@ class Encoding:
 NVFP4 = Encoding(Code.E2M1, 4, group_size=16, scale_dtype=torch.float8_e4m3fn)
 FP8 = Encoding(Code.E4M3, 8)
 """Scaled per tensor or per channel, which are both a `tensor_scale`."""
-Q8_0 = Encoding(Code.INT, 8, group_size=32, scale_dtype=torch.float16)
+MXFP8 = Encoding(Code.E4M3, 8, group_size=32, scale_dtype=torch.float8_e8m0fnu)

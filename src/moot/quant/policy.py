@@ -1,8 +1,30 @@
 """Which matrices `--isq` quantizes, and to what."""
 
+from dataclasses import replace
 from enum import Enum, auto
 
 from moot.core.config import IsqType
+from moot.quant import blocks
+from moot.quant.encoding import FP8, NVFP4, Encoding
+
+ENCODINGS: dict[IsqType, Encoding] = {
+    "q4_0": blocks.Q4_0,
+    "q4_1": blocks.Q4_1,
+    "q5_0": blocks.Q5_0,
+    "q5_1": blocks.Q5_1,
+    "q8_0": blocks.Q8_0,
+    "q8_1": replace(blocks.Q4_1, bits=8),
+    "q2k": blocks.Q2_K,
+    "q3k": blocks.Q3_K,
+    "q4k": blocks.Q4_K,
+    "q5k": blocks.Q5_K,
+    "q6k": blocks.Q6_K,
+    "nvfp4": NVFP4,
+    "mxfp4": blocks.MXFP4,
+    "fp8": FP8,
+}
+_SENSITIVE: dict[IsqType, IsqType] = {"q2k": "q6k", "q3k": "q6k", "q8_1": "q8_1"}
+"""The type of attention, embedding and head, where it is not q8_0."""
 
 
 class Use(Enum):
@@ -21,4 +43,4 @@ def choose_type(isq: IsqType | None, use: Use) -> IsqType | None:
     """MLPs hold most of a model's bytes and take the type asked for. The rest is more sensitive."""
     if isq is None or use is Use.ROUTER:
         return None
-    return isq if use is Use.MLP else "q8_0"
+    return isq if use is Use.MLP else _SENSITIVE.get(isq, "q8_0")

@@ -2,94 +2,108 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from moot.core.config import IsqType
+from moot.quant import search
 from moot.quant.bits import pack_bits
-from moot.quant.encoding import FP8, NVFP4, Q8_0
+from moot.quant.encoding import Encoding, ceil_div
+from moot.quant.policy import ENCODINGS
+from moot.quant.search import TINY, reciprocal
 from moot.quant.tensor import QuantTensor
 
+Fields = dict[str, Tensor]
+"""Some rows of a `QuantTensor`'s tensors, by name."""
+
 _E4M3_MAX = 448.0
-_TINY = 1e-30
-"""Stands in for a divisor of zero, whose dividends are zero too."""
-_CHUNK_WEIGHTS = {"cpu": 2**18, "cuda": 2**24}
-"""Weights quantized at once: they stay in a core's cache, or are enough to fill a GPU."""
+_CHUNK_WEIGHTS = {"cpu": 2**19, "cuda": 2**26}
+"""Weights quantized at once: they stay in the processor's cache, or are enough to fill a GPU."""
 _NVFP4_PEAKS = (6.0, 4.0, 6.5)
 """Where a group's largest weight may land. At 4 the gap between E2M1's last two values is left unused."""
 
 
 def quantize(values: Tensor, kind: IsqType) -> QuantTensor:
     """Quantize [N, K] or [E, N, K], on its own device. An expert's result does not depend on the others."""
-    return {"nvfp4": _nvfp4, "fp8": _fp8, "q8_0": _q8_0}[kind](values)
+    encoding, shape = ENCODINGS[kind], tuple(values.shape)
+    if kind == "nvfp4":
+        flat = values.flatten(-2)
+        peak = torch.maximum(flat.amax(-1, keepdim=True), -flat.amin(-1, keepdim=True)).float()
+        scale = peak / (min(_NVFP4_PEAKS) * _E4M3_MAX)
+        fields = _by_rows(_nvfp4, values, scale.expand(shape[:-1])[..., None])
+        return QuantTensor(encoding, shape, tensor_scale=scale, **fields)
+    encode = _fp8 if kind == "fp8" else _mxfp4 if kind == "mxfp4" else partial(_integers, encoding)
+    return QuantTensor(encoding, shape, **_by_rows(encode, values))
 
 
 def quantized_bytes(shape: tuple[int, ...], kind: IsqType) -> int:
     """The size of what `quantize` returns."""
-    encoding, tensor_scales = {
-        "nvfp4": (NVFP4, math.prod(shape[:-2])),
-        "fp8": (FP8, math.prod(shape[:-1])),
-        "q8_0": (Q8_0, 0),
-    }[kind]
-    return encoding.nbytes(shape) + 4 * tensor_scales
+    tensor_scales = {"nvfp4": math.prod(shape[:-2]), "fp8": math.prod(shape[:-1])}.get(kind, 0)
+    return ENCODINGS[kind].nbytes(shape) + 4 * tensor_scales
 
 
-def _q8_0(values: Tensor) -> QuantTensor:
-    def encode(rows: Tensor) -> tuple[Tensor, Tensor]:
-        groups = _groups(rows, 32)
-        scale = (groups.abs().amax(-1, keepdim=True) / 127).half()
-        codes = (groups / scale.float().clamp_min(_TINY)).round_().clamp_(-127, 127).to(torch.int8)
-        return codes.view(torch.uint8).flatten(1)[:, : rows.shape[1]], scale[..., 0]
-
-    codes, scale = _by_rows(encode, values)
-    return QuantTensor(Q8_0, tuple(values.shape), codes, scale)
-
-
-def _fp8(values: Tensor) -> QuantTensor:
-    def encode(rows: Tensor) -> tuple[Tensor, Tensor]:
-        scale = rows.abs().amax(-1, keepdim=True) / _E4M3_MAX
-        return _to_e4m3(rows / scale.clamp_min(_TINY)).view(torch.uint8), scale
-
-    codes, scale = _by_rows(encode, values)
-    return QuantTensor(FP8, tuple(values.shape), codes, tensor_scale=scale[..., 0])
+def _integers(encoding: Encoding, rows: Tensor) -> Fields:
+    """Each step allows for the rounding of those before it: the scales, then the offsets, then the codes."""
+    bits, groups = encoding.bits, _groups(rows, encoding.group_size or 1)
+    if encoding.has_offset:
+        slope, code_mean, mean = search.unsigned_line(groups, bits)
+        fields, scale = _store(encoding, "scale", slope.view(len(rows), -1))
+        offsets, offset = _store(encoding, "offset", (scale * code_mean - mean).view(len(rows), -1))
+        fields, groups, lowest = fields | offsets, groups + offset, 0
+    else:
+        fields, scale = _store(encoding, "scale", search.signed_scale(groups, bits).view(len(rows), -1))
+        lowest = -(2 ** (bits - 1))
+    codes = (groups * reciprocal(scale)).round_().clamp_(lowest, lowest + 2**bits - 1)
+    return {"codes": _pack(codes.to(torch.int16).to(torch.uint8), bits, rows), **fields}
 
 
-def _nvfp4(values: Tensor) -> QuantTensor:
-    def encode(rows: Tensor, tensor_scale: Tensor) -> tuple[Tensor, Tensor]:
-        groups = _groups(rows / tensor_scale.clamp_min(_TINY), 16)
-        sizes = groups.abs()
-        scale = _best_scale(sizes)
-        sizes /= scale.float().clamp_min(_TINY)
-        # E2M1 steps by 1/2 up to 2, by 1 up to 4 and by 2 up to 6, so the code is the least of three lines.
-        codes = (sizes * 2).minimum(sizes + 2).minimum(sizes / 2 + 4).round_().clamp_max_(7)
-        codes = codes.to(torch.uint8) | groups.signbit().view(torch.uint8) << 3
-        return pack_bits(codes.flatten(1)[:, : rows.shape[1]], 4), scale[..., 0]
-
-    flat = values.flatten(-2)
-    peak = torch.maximum(flat.amax(-1, keepdim=True), -flat.amin(-1, keepdim=True)).float()
-    tensor_scale = peak / (min(_NVFP4_PEAKS) * _E4M3_MAX)
-    codes, scale = _by_rows(encode, values, tensor_scale.expand(values.shape[:-1])[..., None])
-    return QuantTensor(NVFP4, tuple(values.shape), codes, scale, tensor_scale)
+def _store(encoding: Encoding, name: str, values: Tensor) -> tuple[Fields, Tensor]:
+    """Round [rows, groups] of scales or offsets. Returns them as stored, and flat as they then read."""
+    if not encoding.super_size or not encoding.group_size:
+        rounded = values.half()
+        return {f"group_{name}": rounded}, rounded.float().flatten()
+    count, within = values.shape[1], encoding.super_size // encoding.group_size
+    lowest, highest = (0, 15) if encoding.small_levels else (-127, 127)
+    blocks = pad(values, (0, -count % within)).unflatten(1, (-1, within))
+    # Half of float16's finest step is added, so that a subnormal is not rounded down and its levels clipped.
+    step = (blocks.abs().amax(-1, keepdim=True) / highest + 2**-25).half()
+    levels = (blocks * reciprocal(step.float())).round_().clamp_(lowest, highest)
+    stored = {f"group_{name}": levels.flatten(1)[:, :count].to(torch.int8), f"super_{name}": step[..., 0]}
+    return stored, (levels * step).flatten(1)[:, :count].flatten()
 
 
-def _best_scale(sizes: Tensor) -> Tensor:
-    """For each group of magnitudes, the E4M3 scale with the least squared error among the candidates."""
-    peak = sizes.amax(-1, keepdim=True)
-    best, least = torch.zeros_like(peak), torch.full_like(peak, torch.inf)
-    for target in _NVFP4_PEAKS:
-        scale = _to_e4m3(peak / target).float()
-        scaled = sizes / scale.clamp_min(_TINY)
-        error = _round_e2m1(scaled).mul_(scale).sub_(sizes).square_().sum(-1, keepdim=True)
-        best, least = scale.where(error < least, best), error.minimum(least)
-    return _to_e4m3(best)
+def _fp8(rows: Tensor) -> Fields:
+    """E4M3's relative error is the same at every scale, so there is nothing to search for."""
+    scale = rows.abs().amax(-1, keepdim=True) / _E4M3_MAX
+    return {"codes": _to_e4m3(rows / scale.clamp_min(TINY)).view(torch.uint8), "tensor_scale": scale[:, 0]}
 
 
-def _round_e2m1(sizes: Tensor) -> Tensor:
-    """In place. Adding 2^22 times the leading power of two leaves float32 one bit of the fraction."""
-    power = sizes.clamp_max_(6).clamp_min(1).view(torch.int32).bitwise_and_(0x7F800000).view(torch.float32)
-    return sizes.add_(power, alpha=2**22).sub_(power, alpha=2**22)
+def _nvfp4(rows: Tensor, tensor_scale: Tensor) -> Fields:
+    groups = _groups(rows / tensor_scale.clamp_min(TINY), 16)
+    sizes = groups.abs()
+    peak = sizes.amax(0)
+    scale = search.e2m1_scale(sizes, (_to_e4m3(peak / target).float() for target in _NVFP4_PEAKS))
+    return {"codes": _e2m1(groups, scale, rows), "group_scale": _to_e4m3(scale).view(len(rows), -1)}
+
+
+def _mxfp4(rows: Tensor) -> Fields:
+    """The largest weight lands in [4, 8), where it may be clipped to 6, or in [2, 4)."""
+    groups = _groups(rows, 32)
+    sizes = groups.abs()
+    power = (sizes.amax(0).clamp_min(TINY).view(torch.int32) & 0x7F800000).view(torch.float32)
+    scale = search.e2m1_scale(sizes, (power / 4, power / 2))
+    exponents = (scale.view(torch.int32) >> 23).to(torch.uint8).view(torch.float8_e8m0fnu)
+    return {"codes": _e2m1(groups, scale, rows), "group_scale": exponents.view(len(rows), -1)}
+
+
+def _e2m1(groups: Tensor, scale: Tensor, rows: Tensor) -> Tensor:
+    sizes = groups.abs().div_(scale.clamp_min(TINY))
+    # E2M1 steps by 1/2 up to 2, by 1 up to 4 and by 2 up to 6, so the code is the least of three lines.
+    codes = (sizes * 2).minimum(sizes + 2).minimum(sizes / 2 + 4).round_().clamp_max_(7)
+    return _pack(codes.to(torch.uint8) | groups.signbit().view(torch.uint8) << 3, 4, rows)
 
 
 def _to_e4m3(values: Tensor) -> Tensor:
@@ -97,12 +111,21 @@ def _to_e4m3(values: Tensor) -> Tensor:
 
 
 def _groups(rows: Tensor, size: int) -> Tensor:
-    return pad(rows, (0, -rows.shape[1] % size)).reshape(len(rows), -1, size)
+    """A group in each column, as the searches take them."""
+    return pad(rows, (0, -rows.shape[1] % size)).reshape(-1, size).T.contiguous()
 
 
-def _by_rows(encode: Callable[..., tuple[Tensor, ...]], values: Tensor, *others: Tensor) -> list[Tensor]:
+def _pack(codes: Tensor, bits: int, rows: Tensor) -> Tensor:
+    """From a group in each column back to the rows, packed."""
+    return pack_bits(codes.T, bits).reshape(len(rows), -1)[:, : ceil_div(rows.shape[1] * bits, 8)]
+
+
+def _by_rows(encode: Callable[..., Fields], values: Tensor, *others: Tensor) -> Fields:
     """Apply `encode` to a few rows at a time, in float32, and to the same rows of `others`."""
     step = max(1, _CHUNK_WEIGHTS[values.device.type] // values.shape[-1])
     chunks = zip(*(tensor.flatten(0, -2).split(step) for tensor in (values, *others)), strict=True)
     results = [encode(rows.float(), *rest) for rows, *rest in chunks]
-    return [torch.cat(parts).unflatten(0, values.shape[:-1]) for parts in zip(*results, strict=True)]
+    return {
+        name: torch.cat([result[name] for result in results]).unflatten(0, values.shape[:-1])
+        for name in results[0]
+    }

@@ -26,7 +26,7 @@ class QuantTensor:
     tensor_scale: Tensor | None = None
     """float32 [1], or [N] where rows differ: per channel, or after joining projections."""
     group_offset: Tensor | None = None
-    """Shaped like `group_scale`. float32 or float16, or int8 under two-level scales."""
+    """Shaped like `group_scale`, in `encoding.offset_dtype`."""
     super_scale: Tensor | None = None
     """float16 [N, ceil(K / super_size)]: multiplies `group_scale`."""
     super_offset: Tensor | None = None
@@ -40,10 +40,12 @@ class QuantTensor:
 
     @classmethod
     def join(cls, parts: Sequence["QuantTensor"]) -> "QuantTensor":
-        """The rows of each part in turn. They share an encoding, and each keeps its own tensor scale."""
+        """The rows of each part in turn. They share an encoding and a column order, but no tensor scale."""
         if len(parts) == 1:
             return parts[0]
         first = parts[0]
+        if not all(first.shares_order(part) for part in parts):
+            raise ValueError("cannot combine columns that are stored in different orders")
         *seams, rows = accumulate(part.shape[-2] for part in parts)
         group_rows = math.gcd(first.encoding.group_rows, *seams)
         parts = [part._regroup(group_rows, part.encoding.group_size) for part in parts]
@@ -51,18 +53,27 @@ class QuantTensor:
         joined = {name: torch.cat([part._grids()[name] for part in parts], -2) for name in first._grids()}
         if any(part.tensor_scale is not None for part in parts):
             joined["tensor_scale"] = torch.cat([part._row_scales() for part in parts], -1)
-        return cls(encoding, (*first.shape[:-2], rows, first.shape[-1]), **joined)
+        shape = (*first.shape[:-2], rows, first.shape[-1])
+        return cls(encoding, shape, column_order=first.column_order, **joined)
 
     @classmethod
     def stack(cls, experts: Sequence["QuantTensor"]) -> "QuantTensor":
         """A stack of matrices that share an encoding and a shape."""
         encoding, tensors = _shared_encoding(experts), [expert._tensors() for expert in experts]
+        if any(expert.column_order is not None for expert in experts):
+            natural = torch.arange(experts[0].shape[-1], dtype=torch.int32, device=experts[0].codes.device)
+            tensors = [{"column_order": natural} | each for each in tensors]
         stacked = {name: torch.stack([each[name] for each in tensors]) for name in tensors[0]}
         return cls(encoding, (len(experts), *experts[0].shape), **stacked)
 
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self._tensors().values())
+
+    def shares_order(self, other: "QuantTensor") -> bool:
+        if self.column_order is None or other.column_order is None:
+            return self.column_order is other.column_order
+        return self.column_order.equal(other.column_order)
 
     def hides_nan(self) -> bool:
         """Whether a scale or an E4M3 code is not finite. The kernels' decoders would read it as a number."""
@@ -84,12 +95,17 @@ class QuantTensor:
             cut[name] = tensor.narrow(-2, start // height, ceil_div(stop - start, height)).contiguous()
         if (scale := self.tensor_scale) is not None:
             cut["tensor_scale"] = scale if scale.shape[-1] == 1 else scale[..., start:stop].contiguous()
-        return QuantTensor(whole.encoding, (*self.shape[:-2], stop - start, self.shape[-1]), **cut)
+        shape = (*self.shape[:-2], stop - start, self.shape[-1])
+        return QuantTensor(whole.encoding, shape, column_order=self.column_order, **cut)
 
     def columns(self, start: int, stop: int) -> "QuantTensor":
         """A range of columns. Each end is a multiple of `encoding.column_block`, or the matrix's edge."""
         if any(end % self.encoding.column_block and end != self.shape[-1] for end in (start, stop)):
             raise ValueError(f"columns {start} to {stop} cut a block of {self.encoding.column_block}")
+        if (start, stop) == (0, self.shape[-1]):
+            return self
+        if self.column_order is not None:
+            raise ValueError(f"columns {start} to {stop} cut groups that act-order has scattered")
         whole, size = self, self.encoding.group_size
         if size and self.encoding.group_rows > 1 and start < stop:
             whole = self._regroup(self.encoding.group_rows, math.gcd(size, start))
@@ -169,12 +185,16 @@ class QuantTensor:
 
     def _grids(self) -> dict[str, Tensor]:
         """The tensors that have both rows and columns."""
-        return {name: tensor for name, tensor in self._tensors().items() if name != "tensor_scale"}
+        return {
+            name: t for name, t in self._tensors().items() if name not in ("tensor_scale", "column_order")
+        }
 
 
 def _is_finite(scale: Tensor) -> bool:
     if scale.dtype is torch.float8_e4m3fn:  # No infinities, and NaN has every bit but the sign set.
         return bool((scale.view(torch.uint8) | 0x80).bitwise_not_().all())
+    if scale.dtype is torch.float8_e8m0fnu:  # Nor here, and NaN has every bit set.
+        return bool(scale.view(torch.uint8).bitwise_not().all())
     return bool(scale.isfinite().all())
 
 

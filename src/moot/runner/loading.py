@@ -29,7 +29,7 @@ from moot.layers.weights import Weights
 from moot.models import find_family
 from moot.models.base import Model
 from moot.quant import Encoding, QuantTensor
-from moot.quant.policy import Use, choose_type
+from moot.quant.policy import ENCODINGS, Use, choose_type
 from moot.quant.quantize import quantize, quantized_bytes
 
 logger = logging.getLogger("moot")
@@ -63,7 +63,8 @@ class ModelSource:
             config, Config.read(self.folder / "hf_quant_config.json", optional=True), self.dtype
         )
         # Surveying dummy weights checks the whole configuration, before anything large is downloaded.
-        self._survey(DummyCheckpoint(scheme, torch.float32 if declared == "float32" else self.dtype))
+        plain = torch.float32 if declared == "float32" else self.dtype
+        self._survey(DummyCheckpoint(scheme, plain, options.isq))
         if options.load_format != "dummy":
             self.folder = hub.resolve(options.model, options.revision, weights=True)
             self._survey(SafetensorsCheckpoint(Shards(self.folder), scheme.declared))
@@ -129,13 +130,14 @@ class _Survey(Weights):
     ) -> list[Matrix]:
         kind = choose_type(self.isq, use)
         for part in parts:
-            if self.isq and not part.encoding.is_plain:
+            if self.isq and not part.encoding.is_plain and not (kind and part.encoding == ENCODINGS[kind]):
                 raise ConfigError(
                     f"--isq needs a plain checkpoint, but {part.name} is already {part.encoding}; "
                     "drop --isq, or give the unquantized model"
                 )
             self.stored_bytes += part.nbytes
-            self.weight_bytes += quantized_bytes(part.shape, kind) if kind else part.nbytes
+            held = max(part.nbytes, part.encoding.nbytes(part.shape))  # Zero points widen into offsets.
+            self.weight_bytes += quantized_bytes(part.shape, kind) if kind else held
         return [Matrix((), 0)] * pieces
 
 
@@ -168,7 +170,7 @@ class _Loader(Weights):
         return matrices
 
     def _prepare(self, name: str, weight: QuantTensor, use: Use) -> QuantTensor:
-        if kind := choose_type(self.isq, use):
+        if weight.encoding.is_plain and (kind := choose_type(self.isq, use)):
             weight = quantize(weight.codes, kind)
         if weight.hides_nan():
             raise CheckpointError(

@@ -1,6 +1,6 @@
 """What every format provides."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -8,6 +8,23 @@ from torch import Tensor
 from moot.checkpoint.base import Shape
 from moot.checkpoint.shards import FLOATS
 from moot.quant import Encoding, QuantTensor
+
+
+class InvalidWeightError(Exception):
+    """From a conversion. The message continues a sentence that starts with the module's name."""
+
+
+@dataclass(frozen=True)
+class Declared:
+    """What the configuration says, and the tensors cannot."""
+
+    blocks: Collection[Shape] = ()
+    """The (rows, columns) that share an FP8 scale."""
+    group_sizes: Collection[int] = ()
+    """Of integers."""
+    symmetric: bool = False
+    """No integers have zero points of their own, though GPTQ stores some all the same."""
+    gptq_version: int | None = None
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,74 @@
+"""How far quantizing moves a model's predictions: python benchmarks/quality.py MODEL [VARIANT ...]
+
+A variant is an `--isq` type, `fp8-cache`, or the path of the same model in another format. The default is
+every type and the cache. The text is cut into windows of 512 tokens, which run on the CPU kernels. Each
+variant is compared with the model as stored, over the whole vocabulary at every position. The second
+divergence covers only the later half of each window, as llama-perplexity's does.
+"""
+
+import argparse
+import time
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from moot.checkpoint.hub import resolve
+from moot.core.config import PAGE_TOKENS, EngineConfig, IsqType, choices
+from moot.kernels.cpu import CpuKernels
+from moot.kernels.records import Batch, Role, Span
+from moot.runner.loading import open_model
+
+WINDOW = 512
+CACHE = "fp8-cache"
+
+
+def predict(config: EngineConfig, windows: Tensor) -> tuple[Tensor, str]:
+    """Log-probabilities [windows, WINDOW, vocabulary], and what loading cost."""
+    source = open_model(config)
+    kernels = CpuKernels(source.dtype)
+    start, cpu_start = time.perf_counter(), time.process_time()
+    model = source.load(kernels)
+    seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
+
+    pages, fp8 = torch.arange(WINDOW // PAGE_TOKENS).int(), config.kv_cache_dtype == "fp8"
+    caches = [kernels.new_cache(spec, len(pages), fp8) for spec in model.attention_specs]
+    slots, positions, spans = torch.zeros(WINDOW).int(), torch.arange(WINDOW).int(), [Span(0, 0, 0, WINDOW)]
+    batches = [Batch(Role.PROMPT, slots, positions, tokens[None], pages[None], spans) for tokens in windows]
+    logits = torch.stack([model.logits(model.forward(batch, caches)) for batch in batches])
+    cost = f"{source.packed_bytes / 1e6:6.0f} MB  {seconds:5.1f} s  {cpu_seconds:5.1f} CPU s"
+    return logits.log_softmax(-1), cost
+
+
+def configure(model: str, variant: str) -> EngineConfig:
+    if variant == CACHE:
+        return EngineConfig(model, kv_cache_dtype="fp8")
+    return EngineConfig(variant) if Path(variant).exists() else EngineConfig(model, isq=variant)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("variants", nargs="*", default=[*choices(IsqType), CACHE])
+    parser.add_argument("--text", type=Path, default=Path(__file__).with_name("prose.txt"))
+    args = parser.parse_args()
+
+    tokenizer = Tokenizer.from_file(str(resolve(args.model, weights=False) / "tokenizer.json"))
+    tokens = torch.tensor(tokenizer.encode(args.text.read_text()).ids).int()
+    windows = tokens[: len(tokens) // WINDOW * WINDOW].view(-1, WINDOW)
+    stored, cost = predict(EngineConfig(args.model), windows)
+    print(f"{windows.numel()} tokens\n{'stored':20} {cost}")
+    for variant in args.variants:
+        changed, cost = predict(configure(args.model, variant), windows)
+        divergence = (stored.exp() * (stored - changed)).sum(-1)
+        agreement = (stored.argmax(-1) == changed.argmax(-1)).float().mean()
+        print(
+            f"{Path(variant).name:20} {cost}  KL {divergence.mean():.4f}  "
+            f"later {divergence[:, WINDOW // 2 : -1].mean():.4f}  top-1 {agreement:.1%}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""AWQ's `gemm` layout: four-bit codes and zero points, transposed, with eight outputs to a word."""
+
+from collections.abc import Mapping
+from functools import partial
+
+from torch import Tensor
+
+from moot.checkpoint.base import Shape
+from moot.checkpoint.formats import integers
+from moot.checkpoint.formats.reader import Declared, Layout, Reader
+from moot.checkpoint.shards import FLOATS, Header
+from moot.quant import Encoding, QuantTensor
+from moot.quant.bits import pack_bits
+
+
+def recognise(parts: Mapping[str, Header], shape: Shape, declared: Declared) -> Reader | None:
+    rows, columns = shape
+    match parts.get("qweight"), parts.get("scales"):
+        case Header("I32", (inputs, _)), Header(dtype, (groups, _)) if inputs == columns and dtype in FLOATS:
+            group_size = integers.find_group_size(declared, columns, groups)
+        case _:
+            return None
+    if rows % 8:
+        return None
+    encoding = integers.for_columns(integers.integer_encoding(4, False, group_size, FLOATS[dtype]), columns)
+    groups = integers.count_groups(encoding, columns)
+    layouts = {
+        "qweight": Layout(("I32",), ((columns, rows // 8),)),
+        "scales": Layout((dtype,), ((groups, rows),)),
+        "qzeros": Layout(("I32",), ((groups, rows // 8),)),
+    }
+    return Reader(encoding, layouts, partial(_convert, encoding))
+
+
+def _convert(encoding: Encoding, shape: Shape, words: Tensor, scales: Tensor, zeros: Tensor) -> QuantTensor:
+    return integers.assemble(encoding, shape, pack_bits(_by_output(words), 4), scales.mT, _by_output(zeros))
+
+
+def _by_output(words: Tensor) -> Tensor:
+    """[X, N / 8] to [N, X]. From the lowest, a word's fields hold outputs 0, 2, 4, 6, 1, 3, 5 and 7."""
+    fields = integers.unpack_words(words, 4, 8 * words.shape[-1])
+    return fields.view(*words.shape, 2, 4).mT.flatten(-3).mT

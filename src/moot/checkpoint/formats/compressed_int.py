@@ -1,0 +1,60 @@
+"""compressed-tensors' integers: `pack-quantized` in words, or `int-quantized` with a signed byte for each."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from moot.checkpoint.base import Shape
+from moot.checkpoint.formats import integers
+from moot.checkpoint.formats.reader import SCALAR, Declared, Layout, Reader
+from moot.checkpoint.shards import FLOATS, Header
+from moot.quant import Encoding, QuantTensor
+from moot.quant.encoding import ceil_div
+
+
+def recognise(parts: Mapping[str, Header], shape: Shape, declared: Declared) -> Reader | None:
+    rows, columns = shape
+    widths = {ceil_div(columns * bits, 32): bits for bits in integers.BITS}
+    match parts.get("weight_packed"), parts.get("weight"):
+        case Header("I32", (_, words)), _ if words in widths:
+            bits, layouts = widths[words], {"weight_packed": Layout(("I32",), ((rows, words),))}
+        case _, Header("I8", _):
+            bits, layouts = 8, {"weight": Layout(("I8",), (shape,))}
+        case _:
+            return None
+    scale = parts.get("weight_scale")
+    if scale is None or scale.dtype not in FLOATS:
+        return None
+
+    per_tensor = scale.shape in SCALAR.shapes
+    group_size = None if per_tensor else integers.find_group_size(declared, columns, scale.shape[-1])
+    encoding = integers.integer_encoding(
+        bits, "weight_zero_point" not in parts, group_size, FLOATS[scale.dtype]
+    )
+    encoding = integers.for_columns(encoding, columns)
+    grid = scale.shape if per_tensor else (rows, integers.count_groups(encoding, columns))
+    layouts["weight_scale"] = Layout((scale.dtype,), (grid,))
+    if encoding.has_offset and "weight_packed" in layouts and not per_tensor:
+        layouts["weight_zero_point"] = Layout(("I32",), ((ceil_div(rows * bits, 32), grid[1]),))
+    elif encoding.has_offset:
+        layouts["weight_zero_point"] = Layout(("I8",), (grid,))
+    if "weight_g_idx" in parts:
+        layouts["weight_g_idx"] = Layout(("I32",), ((columns,),))
+    return Reader(encoding, layouts, partial(_convert, encoding, 1 if per_tensor else rows))
+
+
+def _convert(
+    encoding: Encoding, scale_rows: int, shape: Shape, codes: Tensor, scale: Tensor, *others: Tensor
+) -> QuantTensor:
+    """Words hold each value plus the middle of its range, and zero points run down their columns."""
+    grid, zeros = (*shape[:-2], scale_rows, -1), None
+    if encoding.has_offset:
+        stored, others = others[0], others[1:]
+        if stored.dtype is torch.int32:
+            zeros = integers.unpack_words(stored.mT, encoding.bits, scale_rows).mT
+        else:
+            zeros = stored.reshape(grid).int() + 2 ** (encoding.bits - 1)
+    codes = integers.as_bytes(codes) if codes.dtype is torch.int32 else codes.view(torch.uint8) ^ 0x80
+    return integers.assemble(encoding, shape, codes, scale.reshape(grid), zeros, *others)
