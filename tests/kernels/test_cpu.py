@@ -4,6 +4,7 @@ import math
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -16,6 +17,8 @@ from moot.kernels.records import Role
 from moot.kernels.reference import ReferenceKernels
 from moot.quant import Code, Encoding, QuantTensor
 from tests.kernels.harness import (
+    AWQ,
+    ENCODINGS,
     EPS,
     Experts,
     Sequences,
@@ -31,9 +34,19 @@ from tests.kernels.harness import (
 each_instruction_set = pytest.mark.parametrize("instruction_set", instruction_sets())
 
 
+def embedded(kernels, table):
+    """Every row of `table`."""
+    tokens = torch.arange(table.shape[0], dtype=torch.int32)[None]
+    batch = make_batch(Role.PROMPT, [(0, 0, table.shape[0])], tokens, tokens)
+    return kernels.embed(kernels.pack(table), batch, 1.0)
+
+
 @pytest.fixture
 def workload():
     block, spec = Experts.random("q8_0", 6, 2, hidden=200, inner=150), attention_spec(4, 2, 50)
+    block = replace(
+        block, up=random_weight(AWQ, 6, 150, 200, act_order=True), down=random_weight("q4_k", 6, 200, 150)
+    )
     qkv = [torch.randn(600, 400)]
 
     def run(kernels):
@@ -79,10 +92,47 @@ def test_workers_sleep_when_idle_and_end_with_their_owner(workload):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_every_16_bit_weight_decodes_exactly(instruction_set, dtype):
     values = torch.arange(2**16, dtype=torch.int32).to(torch.int16).view(dtype).view(256, 256)
-    kernels, tokens = CpuKernels(dtype, 1, instruction_set), torch.arange(256, dtype=torch.int32)[None]
-    batch = make_batch(Role.PROMPT, [(0, 0, 256)], tokens, tokens)
-    rows = kernels.embed(kernels.pack(QuantTensor.plain(values)), batch, 1.0)
+    rows = embedded(CpuKernels(dtype, 1, instruction_set), QuantTensor.plain(values))
     torch.testing.assert_close(rows, values.float(), rtol=0, atol=0, equal_nan=True)
+
+
+@each_instruction_set
+def test_every_e8m0_scale_decodes_exactly(instruction_set):
+    scales = torch.arange(255, dtype=torch.uint8).view(torch.float8_e8m0fnu)[:, None]
+    table = replace(random_weight("mxfp4", 255, 32), group_scale=scales)
+    assert torch.equal(embedded(CpuKernels(torch.bfloat16, 1, instruction_set), table), table.dequantize())
+
+
+@each_instruction_set
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize(("columns", "act_order"), [(1, False), (256, False), (557, False), (557, True)])
+def test_every_encoding_embeds(instruction_set, encoding, columns, act_order):
+    table = random_weight(encoding, 70, columns, act_order=act_order)
+    rows = embedded(CpuKernels(torch.bfloat16, 1, instruction_set), table)
+    torch.testing.assert_close(rows, table.dequantize(), rtol=1e-6, atol=1e-6 / columns**0.5)
+
+
+@each_instruction_set
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_every_encoding_gives_the_same_bits_staged_and_in_each_tile(instruction_set, encoding):
+    kernels = CpuKernels(torch.bfloat16, 1, instruction_set)
+    matrix = kernels.pack(random_weight(encoding, 70, 557))
+    x = activations(kernels, torch.randn(60, 557), Role.PROMPT)
+    staged = kernels.project(x, [matrix])
+    assert all(same_bits(kernels.project(x[:rows], [matrix]), staged[:rows]) for rows in range(1, 7))
+
+
+@pytest.mark.parametrize("encoding", ["int4-row-bf16", "uint8-row-f16", "uint6-256-f32"])
+def test_a_wide_group_keeps_one_scale(encoding):
+    weight = random_weight(encoding, 128, 2880)
+    assert CpuKernels(torch.bfloat16, 1).pack(weight).nbytes == weight.nbytes
+
+
+@pytest.mark.parametrize("column", [-1, 0, 64])
+def test_a_column_order_that_is_no_permutation_is_refused(column):
+    order = torch.tensor([*range(63), column], dtype=torch.int32)
+    with pytest.raises(CheckpointError, match="each column once"):
+        CpuKernels(torch.bfloat16, 1).pack(replace(random_weight(AWQ, 8, 64), column_order=order))
 
 
 @each_instruction_set

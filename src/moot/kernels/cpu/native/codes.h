@@ -38,10 +38,15 @@ INLINE int code_bits(Code code) {
 INLINE bool is_narrow(Code code) { return code_bits(code) < 8; }
 INLINE bool is_integer(Code code) { return code >= INT2 && code <= INT8; }
 INLINE int unit_bytes(Code code) { return is_narrow(code) ? 4 : code_bits(code) / 8; }
-INLINE int middle(Code code) { return 1 << (code_bits(code) - 1); }
 
-// What `decode` must be multiplied by. Callers fold it into a scale that they apply anyway.
-INLINE float code_factor(Code code) { return code == E4M3 ? 256 : 1; }
+// What a decoder's result must be multiplied by. Callers fold it into a scale that they apply anyway.
+INLINE float code_factor(Code code) {
+    if (is_integer(code)) return signed_factor(code_bits(code));
+    return code == E4M3 ? 256 : code == TABLE ? TABLE_FACTOR : 1;
+}
+
+// Half the range of an integer code, in the units of its decoder.
+INLINE float middle(Code code) { return (1 << (code_bits(code) - 1)) / code_factor(code); }
 
 // LANES consecutive codes of a byte or more.
 INLINE Floats decode(Code code, const uint8_t *units) {

@@ -20,8 +20,9 @@ static void embed_task(const void *job, int row) {
 
     ALIGNED uint8_t storage[sizeof(Chain) + sizeof(PanelRow[MAX_CHAIN])];
     Chain *chain = (Chain *)storage;
+    Cursor cursor = {panel};
     for (int first = 0; first < m->columns; first += m->chain_size) {
-        decode_chain(m, panel, first, chain);
+        decode_chain(m, first, &cursor, chain);
         float scale = chain->scale[lane], offset = has_offsets(m) ? chain->offset[lane] : 0;
         for (int c = first; c < least(m->columns, first + m->chain_size); c++) {
             float weight = chain->codes[c - first][lane] * scale * row_scale - offset;

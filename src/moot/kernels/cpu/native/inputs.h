@@ -8,6 +8,8 @@
 
 #include "matrix.h"
 
+typedef float Quad __attribute__((vector_size(16)));  // a whole vector's lanes would take longer to add up
+
 INLINE bool reads_in_place(const Matrix *m) { return !m->column_order && !has_offsets(m); }
 
 INLINE bool read_alike(const Matrix *a, const Matrix *b) {
@@ -30,8 +32,8 @@ INLINE void arrange_input(const Matrix *m, int expert, const float *x, float *ou
     }
     float *sums = out + columns;
     for (int first = 0; has_offsets(m) && first < columns; first += m->chain_size) {
-        Floats sum = splat(0);
-        for (int c = first; c < least(columns, first + m->chain_size); c += LANES) sum += load(out + c);
-        *sums++ = sum_of_lanes(sum);
+        Quad sum = {0};
+        for (int c = first; c < least(columns, first + m->chain_size); c += 4) sum += READ(Quad, out + c);
+        *sums++ = (sum[0] + sum[1]) + (sum[2] + sum[3]);
     }
 }

@@ -3,8 +3,6 @@
 // layout, and the same template multiplies that.
 #include "matmul.h"
 
-#include "panel.h"
-
 // With 16 registers a decoder crowds out a full tile's sums, so staging pays early. With 32 it only frees
 // execution ports, and on Zen 5, which has enough of those, it costs up to a tenth at this many rows.
 #define STAGED_FROM_ROWS (LANES == 16 ? 48 : 7)
@@ -15,6 +13,7 @@ typedef struct {
     const Matrix *matrix;
     const uint8_t *data;
     int first, end;
+    int first_sum;  // where a row of inputs has the sum of the first chain
 } Stretch;
 
 INLINE void prefetch_ahead(const uint8_t *of, int bytes) {
@@ -30,43 +29,36 @@ INLINE void multiply_tile(Code code, int rows, bool staged, const Stretch *stret
     const int step = step_of(code), step_bytes = step * column_bytes(code), end = stretch->end;
     const Table table = load_table(stretch->matrix->table);
     const float *left[TILE_ROWS];
-    EACH_ROW (r, rows) left[r] = x[r];
+    EACH_ROW(r, rows) left[r] = x[r];
 
-    const uint8_t *at = stretch->data;
-    ptrdiff_t input_sum = padded(m.columns) + stretch->first / m.chain_size, next_group = 0, next_super = 0;
-    Group group = {at, at};
-    for (ptrdiff_t column = stretch->first; column < end; input_sum++) {
-        if (staged) {
-            group.levels = at, at += sizeof(Chain);
-        } else if (column == next_group) {
-            const uint8_t *start = at;
-            if (column == next_super) group.supers = at, at += super_bytes(&m), next_super += m.super_size;
-            group.levels = at, at += level_bytes(&m), next_group += m.group_size;
-            prefetch_ahead(start, at - start);
-        }
+    Cursor cursor = {stretch->data};
+    for (ptrdiff_t column = stretch->first, input_sum = stretch->first_sum; column < end; input_sum++) {
+        const uint8_t *start = cursor.at;
+        if (staged) cursor.levels = start, cursor.at += sizeof(Chain);
+        else enter_chain(&m, column, &cursor), prefetch_ahead(start, cursor.at - start);
 
         Tile sum;
-        EACH_CELL (r, v, rows) sum[r][v] = splat(0);
+        EACH_CELL(r, v, rows) sum[r][v] = splat(0);
         const ptrdiff_t stop = least(end, column + m.chain_size);
         do {
-            if (!staged) prefetch_ahead(at, step_bytes);
+            if (!staged) prefetch_ahead(cursor.at, step_bytes);
             UNROLLED for (int c = 0; c < step; c++) {
                 PanelVectors weight;
-                EACH_VECTOR (v) weight[v] = decode_column(code, at, c, v, table);
-                EACH_CELL (r, v, rows)
+                EACH_VECTOR(v) weight[v] = decode_column(code, cursor.at, c, v, table);
+                EACH_CELL(r, v, rows)
                     sum[r][v] = multiply_add(splat(left[r][column + c]), weight[v], sum[r][v]);
             }
-            at += step_bytes;
+            cursor.at += step_bytes;
         } while ((column += step) < stop);
 
         PanelVectors scale, offset;
-        decode_scales(code, scale_code, group, scale);
-        EACH_CELL (r, v, rows) sum[r][v] = multiply_add(sum[r][v], scale[v], load(totals[r] + v * LANES));
+        decode_scales(code, scale_code, &cursor, scale);
+        EACH_CELL(r, v, rows) sum[r][v] = multiply_add(sum[r][v], scale[v], load(totals[r] + v * LANES));
         if (with_offsets) {
-            decode_offsets(code, scale_code, offset_code, group, scale, offset);
-            EACH_CELL (r, v, rows) sum[r][v] = multiply_add(splat(-left[r][input_sum]), offset[v], sum[r][v]);
+            decode_offsets(code, scale_code, offset_code, &cursor, scale, offset);
+            EACH_CELL(r, v, rows) sum[r][v] = multiply_add(splat(-left[r][input_sum]), offset[v], sum[r][v]);
         }
-        EACH_CELL (r, v, rows) store(totals[r] + v * LANES, sum[r][v]);
+        EACH_CELL(r, v, rows) store(totals[r] + v * LANES, sum[r][v]);
     }
 }
 
@@ -86,35 +78,36 @@ FOR_EACH_HEIGHT(DEFINE_TILE, multiply_staged, F32, true)
 static TileProduct *const packed_tiles[][TILE_ROWS + 1] = {FOR_EACH_CODE(LIST_TILES)};
 static TileProduct *const staged_tiles[] = {FOR_EACH_HEIGHT(LIST_TILE, multiply_staged)};
 
-INLINE void decode_chain_as(Code code, const Matrix *m, const uint8_t *panel, int first, Chain *out) {
-    const Group group = {panel + levels_offset(m, first), panel + supers_offset(m, first)};
+INLINE void decode_chain_as(Code code, const Matrix *m, int first, Cursor *cursor, Chain *out) {
+    enter_chain(m, first, cursor);
     PanelVectors scale, offset;
-    decode_scales(code, m->scale_code, group, scale);
-    EACH_VECTOR (v) store(out->scale + v * LANES, scale[v]);
+    decode_scales(code, m->scale_code, cursor, scale);
+    EACH_VECTOR(v) store(out->scale + v * LANES, scale[v]);
     if (is_integer(code) && has_offsets(m)) {
-        decode_offsets(code, m->scale_code, m->offset_code, group, scale, offset);
-        EACH_VECTOR (v) store(out->offset + v * LANES, offset[v]);
+        decode_offsets(code, m->scale_code, m->offset_code, cursor, scale, offset);
+        EACH_VECTOR(v) store(out->offset + v * LANES, offset[v]);
     }
 
     const int step = step_of(code), columns = least(m->chain_size, padded(m->columns) - first);
     const Table table = load_table(m->table);
-    const uint8_t *at = panel + codes_offset(m, first);
+    const uint8_t *at = cursor->at;
     for (int column = 0; column < columns; column += step, at += step * column_bytes(code)) {
         UNROLLED for (int c = 0; c < step; c++) {
-            EACH_VECTOR (v) store(out->codes[column + c] + v * LANES, decode_column(code, at, c, v, table));
+            EACH_VECTOR(v) store(out->codes[column + c] + v * LANES, decode_column(code, at, c, v, table));
         }
     }
+    cursor->at = at;
 }
 
-void decode_chain(const Matrix *m, const uint8_t *panel, int first, Chain *out) {
+void decode_chain(const Matrix *m, int first, Cursor *cursor, Chain *out) {
 #define DECODE_CHAIN(name, ...) \
-    if (m->code == name) decode_chain_as(name, m, panel, first, out);
+    if (m->code == name) decode_chain_as(name, m, first, cursor, out);
     FOR_EACH_CODE(DECODE_CHAIN)
 }
 
 static void multiply_packed(const Matrix *m, const uint8_t *panel, const float *const x[], int rows,
                             PanelRow *totals) {
-    Stretch whole = {m, panel, 0, padded(m->columns)};
+    Stretch whole = {m, panel, 0, padded(m->columns), padded(m->columns)};
     for (int r = 0, height; (height = next_tile(rows - r)); r += height)
         packed_tiles[m->code][height](&whole, x + r, totals + r);
 }
@@ -124,12 +117,13 @@ static void multiply_staged(const Matrix *m, const uint8_t *panel, const float *
     ALIGNED uint8_t staged[MAX_CHAIN / COLUMN_STEP * sizeof(Chain) + sizeof(PanelRow[MAX_CHAIN])];  // in L1
     const int columns = padded(m->columns), size = m->chain_size, width = MAX_CHAIN / size * size;
     const int lines_per_tile = divide_up(bytes_before(m, width) / CACHE_LINE, divide_up(rows, TILE_ROWS));
+    Cursor cursor = {panel};
     for (int first = 0; first < columns; first += width) {
-        Stretch stretch = {m, staged, first, least(columns, first + width)};
+        Stretch stretch = {m, staged, first, least(columns, first + width), columns + first / size};
         for (int chain = 0; first + chain * size < stretch.end; chain++)
-            decode_chain(m, panel, first + chain * size, (Chain *)(staged + chain * chain_bytes(size)));
+            decode_chain(m, first + chain * size, &cursor, (Chain *)(staged + chain * chain_bytes(size)));
         // The next stretch arrives, a little with each tile, in the second-level cache.
-        const uint8_t *line = panel + bytes_before(m, stretch.end);
+        const uint8_t *line = cursor.at;
         for (int r = 0, height; (height = next_tile(rows - r)); r += height) {
             for (int i = 0; i < lines_per_tile; i++, line += CACHE_LINE) __builtin_prefetch(line, 0, 2);
             staged_tiles[height](&stretch, x + r, totals + r);

@@ -6,7 +6,7 @@
 // when a link is computed, so none of them can change a bit of the result.
 #pragma once
 
-#include "matrix.h"
+#include "panel.h"
 
 #define MAX_ROWS 96  // of activations, in one call; a multiple of TILE_ROWS
 
@@ -17,8 +17,9 @@ typedef struct {
 
 INLINE size_t chain_bytes(int columns) { return sizeof(Chain) + columns * sizeof(PanelRow); }
 
-// Decode the chain that starts at column `first`. Without offsets, `out->offset` is left alone.
-void decode_chain(const Matrix *m, const uint8_t *panel, int first, Chain *out);
+// Decode the chain that starts at column `first`, where `cursor` is, and move on to the next.
+// Without offsets, `out->offset` is left alone.
+void decode_chain(const Matrix *m, int first, Cursor *cursor, Chain *out);
 
 // out[r] = row_scale * (x[r] @ panel) + bias, for each r below `rows`. Each x[r] is as inputs.h describes.
 void multiply(const Matrix *m, const uint8_t *panel, const float *const x[], int rows, PanelRow *out);

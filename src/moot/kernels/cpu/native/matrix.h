@@ -48,17 +48,6 @@ INLINE size_t bytes_before(const Matrix *m, int columns) {
            divide_up(columns, m->super_size) * super_bytes(m);
 }
 
-// Where in a panel to find the factors, the scales and the codes of a `column` that starts a step.
-INLINE size_t supers_offset(const Matrix *m, int column) {
-    return bytes_before(m, column - column % m->super_size);
-}
-INLINE size_t codes_offset(const Matrix *m, int column) {
-    return bytes_before(m, column + 1) - column_bytes(m->code);
-}
-INLINE size_t levels_offset(const Matrix *m, int column) {
-    return codes_offset(m, column - column % m->group_size) - level_bytes(m);
-}
-
 INLINE size_t row_scale_offset(const Matrix *m) { return bytes_before(m, padded(m->columns)); }
 INLINE size_t bias_offset(const Matrix *m) {
     return row_scale_offset(m) + m->has_row_scale * sizeof(float[PANEL]);

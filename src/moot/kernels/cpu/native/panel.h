@@ -30,48 +30,67 @@ INLINE Floats decode_column(Code code, const uint8_t *step, int c, int v, Table 
 }
 
 INLINE void decode_row(Code code, const uint8_t *units, float factor, PanelVectors out) {
-    EACH_VECTOR (v)
-        out[v] = decode(code, units + v * LANES * unit_bytes(code)) * (code_factor(code) * factor);
+    EACH_VECTOR(v) out[v] = decode(code, units + v * LANES * unit_bytes(code)) * (code_factor(code) * factor);
 }
 
-INLINE void decode_nibbles(const uint8_t *units, int shift, PanelVectors out) {
-    EACH_VECTOR (v) out[v] = to_floats(bytes_to_ints(READ(Bytes, units + v * LANES)) >> shift & 15);
+INLINE void decode_nibbles(const uint8_t *units, int shift, float factor, PanelVectors out) {
+    EACH_VECTOR(v) out[v] = to_floats(bytes_to_ints(READ(Bytes, units + v * LANES)) >> shift & 15) * factor;
 }
 
-INLINE void apply_supers(const uint8_t *supers, PanelVectors levels) {
-    EACH_VECTOR (v) levels[v] *= decode(F16, supers + v * sizeof(Halves));
+INLINE void multiply_row(PanelVectors row, const PanelVectors by) {
+    EACH_VECTOR(v) row[v] *= by[v];
 }
 
-// Where a group's scales and offsets are.
+// Walks a panel from its start, chain by chain. The reader moves `at` past each chain's codes.
 typedef struct {
-    const uint8_t *levels, *supers;
-} Group;
+    const uint8_t *at;
+    const uint8_t *levels;       // the present group's scales, then its offsets
+    int next_group, next_super;  // the columns where they start
+    PanelVectors super_scale, super_offset;
+} Cursor;
 
-INLINE void decode_scales(Code code, Code scale_code, Group group, PanelVectors scale) {
-    switch (scale_code) {
-    case F32: return decode_row(F32, group.levels, code_factor(code), scale);
-    case F16: return decode_row(F16, group.levels, code_factor(code), scale);
-    case BF16: return decode_row(BF16, group.levels, code_factor(code), scale);
-    case E4M3: return decode_row(E4M3, group.levels, code_factor(code), scale);
-    case E8M0: return decode_row(E8M0, group.levels, code_factor(code), scale);
-    case INT8:
-        return decode_row(INT8, group.levels, code_factor(code), scale), apply_supers(group.supers, scale);
-    case NIBBLE: return decode_nibbles(group.levels, 0, scale), apply_supers(group.supers, scale);
-    default: EACH_VECTOR (v) scale[v] = splat(code_factor(code));
+// Step over whatever stands before the codes of the chain that starts at `column`.
+INLINE void enter_chain(const Matrix *m, int column, Cursor *cursor) {
+    if (column != cursor->next_group) return;
+    if (m->has_supers && column == cursor->next_super) {
+        decode_row(F16, cursor->at, 1, cursor->super_scale);
+        if (has_offsets(m)) decode_row(F16, cursor->at + column_bytes(F16), 1, cursor->super_offset);
+        cursor->at += super_bytes(m), cursor->next_super += m->super_size;
     }
+    cursor->levels = cursor->at;
+    cursor->at += level_bytes(m), cursor->next_group += m->group_size;
+}
+
+INLINE void decode_scales(Code code, Code scale_code, const Cursor *cursor, PanelVectors scale) {
+    const uint8_t *levels = cursor->levels;
+    const float factor = code_factor(code);
+    switch (scale_code) {
+    case F32: return decode_row(F32, levels, factor, scale);
+    case F16: return decode_row(F16, levels, factor, scale);
+    case BF16: return decode_row(BF16, levels, factor, scale);
+    case E4M3: return decode_row(E4M3, levels, factor, scale);
+    case E8M0: return decode_row(E8M0, levels, factor, scale);
+    case INT8: decode_row(INT8, levels, factor, scale); break;
+    case NIBBLE: decode_nibbles(levels, 0, factor, scale); break;
+    default:
+        EACH_VECTOR(v) scale[v] = splat(factor);
+        return;
+    }
+    multiply_row(scale, cursor->super_scale);
 }
 
 // The offsets of the codes as they are stored, which is signed.
-INLINE void decode_offsets(Code code, Code scale_code, Code offset_code, Group group,
+INLINE void decode_offsets(Code code, Code scale_code, Code offset_code, const Cursor *cursor,
                            const PanelVectors scale, PanelVectors offset) {
-    const uint8_t *levels = group.levels + column_bytes(scale_code),
-                  *supers = group.supers + column_bytes(F16);
+    const uint8_t *units = cursor->levels + column_bytes(scale_code);
     switch (offset_code) {
-    case F16: decode_row(F16, levels, 1, offset); break;
-    case INT8: decode_row(INT8, levels, 1, offset), apply_supers(supers, offset); break;
-    case NIBBLE: decode_nibbles(group.levels, 4, offset), apply_supers(supers, offset); break;
-    default: decode_row(F32, levels, 1, offset);
+    case F16: decode_row(F16, units, 1, offset); break;
+    case INT8: decode_row(INT8, units, 1, offset), multiply_row(offset, cursor->super_offset); break;
+    case NIBBLE:
+        decode_nibbles(cursor->levels, 4, 1, offset), multiply_row(offset, cursor->super_offset);
+        break;
+    default: decode_row(F32, units, 1, offset);
     }
     if (is_integer(code))
-        EACH_VECTOR (v) offset[v] = multiply_add(scale[v], splat(-middle(code)), offset[v]);
+        EACH_VECTOR(v) offset[v] = multiply_add(scale[v], splat(-middle(code)), offset[v]);
 }

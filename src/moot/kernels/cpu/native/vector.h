@@ -88,22 +88,24 @@ INLINE Floats from_e2m1(Words x) {
     return _mm512_permutexvar_ps((__m512i)x, values);
 }
 
-// Sixteen values, for the four bits from bit `shift` up.
+// Sixteen values, for the four bits from bit `shift` up. `look_up` divides them by TABLE_FACTOR.
 typedef Floats Table;
+#define TABLE_FACTOR 1
 
 INLINE Table load_table(const int8_t values[16]) { return to_floats(bytes_to_ints(READ(Bytes, values))); }
 INLINE Floats look_up(Table table, Words x, int shift) {
     return _mm512_permutexvar_ps((__m512i)(x >> shift), table);
 }
 
-// `signed_field` by the fastest means.
+// `signed_field` by the fastest means, divided by `signed_factor`. Six bits are left at the top of the word,
+// because a mask has twice the execution ports of a second shift.
+INLINE float signed_factor(int bits) { return bits == 6 ? 0x1p-26f : 1; }
 INLINE Floats from_signed(Words x, int shift, int bits) {
     const Words index = (Words)lane_numbers();
     if (bits <= 4) return look_up(signed_field(index, 0, bits), x, shift);
-    if (bits == 5)
-        return _mm512_permutex2var_ps(to_floats(lane_numbers()), (__m512i)(x >> shift),
-                                      to_floats(lane_numbers() - 16));
-    return signed_field(x, shift, bits);
+    if (bits == 6) return to_floats((Ints)(x << (26 - shift) & 0xFC000000));
+    return _mm512_permutex2var_ps(signed_field(index, 0, 5), (__m512i)(x >> shift),
+                                  signed_field(index + 16, 0, 5));
 }
 
 #elif LANES == 8
@@ -129,18 +131,26 @@ INLINE Floats from_e2m1(Words x) {
 }
 
 typedef __m256i Table;
+#define TABLE_FACTOR 0x1p-24f
 
 INLINE Table load_table(const int8_t values[16]) {
     return _mm256_broadcastsi128_si256(READ(__m128i, values));
 }
 
-// One shuffle serves the four codes of a word that are in the same half of their bytes.
-INLINE Floats look_up(Table table, Words x, int shift) {
-    Words bytes = (Words)_mm256_shuffle_epi8(table, (__m256i)(x >> shift % 8 & 0x0F0F0F0F));
-    return signed_field(bytes, shift / 8 * 8, 8);
+// One byte of each word as a signed number, times 2^24.
+INLINE Floats from_byte(Words x, int byte) {
+    const Words places = (Words)(lane_numbers() % 4 * 4 + byte) << 24 | 0x808080;
+    return to_floats((Ints)_mm256_shuffle_epi8((__m256i)x, (__m256i)places));
 }
 
+// Four-bit codes become bytes four at a time: those of a word that are in the same half of their bytes.
+INLINE Floats look_up(Table table, Words x, int shift) {
+    return from_byte((Words)_mm256_shuffle_epi8(table, (__m256i)(x >> shift % 8 & 0x0F0F0F0F)), shift / 8);
+}
+
+INLINE float signed_factor(int bits) { return bits == 4 ? 0x1p-28f : 1; }
 INLINE Floats from_signed(Words x, int shift, int bits) {
+    if (bits == 4) return from_byte(x << (4 - shift % 8) & 0xF0F0F0F0, shift / 8);
     if (bits > 3) return signed_field(x, shift, bits);
     return _mm256_permutevar8x32_ps(signed_field((Words)lane_numbers(), 0, bits), (__m256i)(x >> shift));
 }
@@ -174,6 +184,7 @@ INLINE Floats from_e2m1(Words x) {
 }
 
 typedef const int8_t *Table;
+#define TABLE_FACTOR 1
 
 INLINE Table load_table(const int8_t values[16]) { return values; }
 INLINE Floats look_up(Table table, Words x, int shift) {
@@ -181,6 +192,7 @@ INLINE Floats look_up(Table table, Words x, int shift) {
     return to_floats((Ints){table[x[0]], table[x[1]], table[x[2]], table[x[3]]});
 }
 
+INLINE float signed_factor(int bits) { return 1; }
 INLINE Floats from_signed(Words x, int shift, int bits) { return signed_field(x, shift, bits); }
 
 #endif
