@@ -77,7 +77,7 @@ CASES = {
 
 def gguf_case(family: str, *types: str, **options: Any) -> dict[str, Any]:
     """K-quants need rows of 256 weights, so all else is as small as can be."""
-    small = {"vocab_size": 67, "hidden_size": 256, "num_hidden_layers": 1, "tie_word_embeddings": True}
+    small = {"vocab_size": 67, "hidden_size": 256, "num_hidden_layers": 1}
     inner = {"intermediate_size": 32, **(experts(3, 2, 32) if family == "qwen3_moe" else {})}
     shape = (
         {"num_attention_heads": 2, "num_key_value_heads": 1} if family == "granitemoe" else heads(2, 1, 16)
@@ -95,7 +95,7 @@ _LONG_EXPERTS = {
 }
 
 GGUF_CASES = {
-    "gguf-q4_k-q5_0": gguf_case("qwen3_moe", "Q4_K", "Q5_0", "Q4_K", tie_word_embeddings=False),
+    "gguf-q4_k-q5_0": gguf_case("qwen3_moe", "Q4_K", "Q5_0", "Q4_K"),
     "gguf-q6_k-q4_0": gguf_case(
         "qwen3_moe", "Q6_K", "Q4_0", fused=True, hidden_size=32, **experts(3, 2, 256), **heads(4, 2, 64)
     ),

@@ -1,4 +1,4 @@
-"""Small random GGUF files, written and dequantized by the gguf package as llama.cpp's converter lays them out."""
+"""Small random GGUF files, laid out as by llama.cpp's converter, and dequantized by the gguf package."""
 
 from collections.abc import Callable, Sequence
 from itertools import cycle

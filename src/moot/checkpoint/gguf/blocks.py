@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from moot.checkpoint.gguf import codebooks
-from moot.checkpoint.gguf.fields import Parts, centred, fields, halves
+from moot.checkpoint.gguf.fields import Parts, centred, fields, halves, nibbles
 from moot.checkpoint.gguf.types import TensorType
 from moot.quant import Encoding, QuantTensor, blocks
 from moot.quant.bits import pack_bits
@@ -27,13 +27,12 @@ def _signed(levels: Tensor, bits: int) -> Tensor:
 
 def _q4_0(data: Tensor) -> Parts:
     scale, codes = data.split([2, 16], 1)
-    return {"codes": _signed(fields(codes, 4, 16), 4), "group_scale": halves(scale)}
+    return {"codes": nibbles(codes, 16) ^ 0x88, "group_scale": halves(scale)}
 
 
 def _q4_1(data: Tensor) -> Parts:
     scale, least, codes = data.split([2, 2, 16], 1)
-    packed = pack_bits(fields(codes, 4, 16), 4)
-    return {"codes": packed, "group_scale": halves(scale), "group_offset": -halves(least)}
+    return {"codes": nibbles(codes, 16), "group_scale": halves(scale), "group_offset": -halves(least)}
 
 
 def _q5_0(data: Tensor) -> Parts:
@@ -68,7 +67,7 @@ def _q3_k(data: Tensor) -> Parts:
 
 def _q4_k(data: Tensor) -> Parts:
     scale, offset, levels, codes = data.split([2, 2, 12, 128], 1)
-    return _with_offsets(pack_bits(fields(codes, 4, 32), 4), _six_bit_levels(levels), scale, offset)
+    return _with_offsets(nibbles(codes, 32), _six_bit_levels(levels), scale, offset)
 
 
 def _q5_k(data: Tensor) -> Parts:
@@ -102,13 +101,13 @@ def _with_offsets(codes: Tensor, levels: Tensor, scale: Tensor, offset: Tensor) 
 
 def _iq4_nl(data: Tensor) -> Parts:
     scale, codes = data.split([2, 16], 1)
-    return {"codes": pack_bits(fields(codes, 4, 16), 4), "group_scale": halves(scale)}
+    return {"codes": nibbles(codes, 16), "group_scale": halves(scale)}
 
 
 def _iq4_xs(data: Tensor) -> Parts:
     scale, high_levels, low_levels, codes = data.split([2, 2, 4, 128], 1)
     return {
-        "codes": pack_bits(fields(codes, 4, 16), 4),
+        "codes": nibbles(codes, 16),
         "group_scale": centred(fields(low_levels, 4) | fields(high_levels, 2) << 4, 6),
         "super_scale": halves(scale),
     }
@@ -116,14 +115,14 @@ def _iq4_xs(data: Tensor) -> Parts:
 
 def _mxfp4(data: Tensor) -> Parts:
     scale, codes = data.split([1, 16], 1)
-    return {"codes": pack_bits(fields(codes, 4, 16), 4), "group_scale": scale.view(torch.float8_e8m0fnu)}
+    return {"codes": nibbles(codes, 16), "group_scale": scale.view(torch.float8_e8m0fnu)}
 
 
 def _nvfp4(data: Tensor) -> Parts:
     """The scales have no sign, and what would be NaN means zero."""
     scales, codes = data.split([4, 32], 1)
     scales = (scales & 0x7F) * (scales != 0x7F)
-    return {"codes": pack_bits(fields(codes, 4, 8), 4), "group_scale": scales.view(torch.float8_e4m3fn)}
+    return {"codes": nibbles(codes, 8), "group_scale": scales.view(torch.float8_e4m3fn)}
 
 
 @dataclass(frozen=True)

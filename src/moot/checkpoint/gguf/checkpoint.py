@@ -111,7 +111,7 @@ class GgufCheckpoint(Checkpoint):
         """Each head's even rows, then its odd ones. `dim` counts from the end."""
         if self._paired_head_dim is None or not _ROTATED.fullmatch(entry.name):
             return values
-        pairs = values.unflatten(dim, (-1, self._paired_head_dim // 2, 2))
+        pairs: Tensor = values.unflatten(dim, (-1, self._paired_head_dim // 2, 2))
         return pairs.transpose(dim - 1, dim).flatten(dim - 2, dim)
 
 

@@ -21,6 +21,8 @@ class _Kind(IntEnum):
     UNKNOWN = 2
     CONTROL = 3
     USER_DEFINED = 4
+    UNUSED = 5
+    """Fills the rows of an embedding that are beyond the vocabulary."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ def read_tokenizer(path: Path) -> tuple[Tokenizer | None, dict[str, Any]]:
         name: tokens[token]
         for name, key in _NAMED.items()
         for token in metadata.items(f"tokenizer.ggml.{key}_token_id", int)
-        if 0 <= token < len(tokens)
+        if 0 <= token < len(tokens) and kinds[token] != _Kind.UNUSED
     }
     tokenizer, add_bos = build(metadata, tokens, kinds)
     tokenizer.add_tokens(
@@ -93,13 +95,14 @@ def read_tokenizer(path: Path) -> tuple[Tokenizer | None, dict[str, Any]]:
 
 def _byte_level(metadata: Config, tokens: list[str], kinds: list[int]) -> tuple[Tokenizer, bool]:
     name = _implemented(metadata, "tokenizer.ggml.pre", _SPLITTINGS)
-    # The converter names a splitting by its effect on one text, which has no two spaces before a digit.
+    # The converter names a splitting by its effect on one sample text, and so takes Granite 3.1's for
+    # Refact's. They differ where several spaces precede a digit.
     if (metadata.values.get("general.architecture"), name) == ("granitemoe", "refact"):
         name = "gpt-2"
     splitting = _SPLITTINGS[name]
     merges = [tuple(merge.split(" ")) for merge in metadata.items("tokenizer.ggml.merges", str)]
-    tokenizer = _bpe(metadata, tokens, merges, ignore_merges=splitting.whole_words)
-    steps = [pre_tokenizers.Digits(individual_digits=True)] if splitting.digits_first else []
+    tokenizer = _bpe(metadata, tokens, kinds, merges, ignore_merges=splitting.whole_words)
+    steps: list[Any] = [pre_tokenizers.Digits(individual_digits=True)] if splitting.digits_first else []
     steps += [pre_tokenizers.Split(Regex(splitting.pattern), "isolated")] if splitting.pattern else []
     steps += [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not splitting.pattern)]
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
@@ -124,9 +127,9 @@ def _sentencepiece(metadata: Config, tokens: list[str], kinds: list[int]) -> tup
         for cut in range(len(text) - 1, 0, -1)
         if text[:cut] in pieces and text[cut:] in pieces
     ]
-    tokenizer = _bpe(metadata, tokens, merges, byte_fallback=True)
+    tokenizer = _bpe(metadata, tokens, kinds, merges, byte_fallback=True)
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    spaces = [normalizers.Replace(" ", "▁")]
+    spaces: list[Any] = [normalizers.Replace(" ", "▁")]
     if metadata.flag("tokenizer.ggml.add_space_prefix", True):
         spaces.insert(0, normalizers.Prepend("▁"))
         steps.append(decoders.Strip(" ", left=1))
@@ -141,9 +144,12 @@ _MODELS: dict[str, Callable[[Config, list[str], list[int]], tuple[Tokenizer, boo
 """Each also tells whether a prompt begins with the BOS token, where the file does not say."""
 
 
-def _bpe(metadata: Config, tokens: list[str], merges: list[Any], **options: bool) -> Tokenizer:
+def _bpe(
+    metadata: Config, tokens: list[str], kinds: list[int], merges: list[Any], **options: bool
+) -> Tokenizer:
+    vocabulary = {text: token for token, text in enumerate(tokens) if kinds[token] != _Kind.UNUSED}
     try:
-        return Tokenizer(models.BPE({text: token for token, text in enumerate(tokens)}, merges, **options))
+        return Tokenizer(models.BPE(vocabulary, merges, **options))
     except Exception as error:  # the library raises nothing narrower
         _damaged(metadata, f"merges that do not fit its tokens ({' '.join(str(error).split()):.100})")
 

@@ -1,0 +1,77 @@
+"""Against llama.cpp's own files. It is not collected by default; docs/gguf.md says how to run it."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+import moot
+from moot.chat.openai_format import read_conversation
+from moot.chat.prompt.format import ChatFormat
+from moot.chat.tokenizer import Tokenizer
+from moot.checkpoint.hub import resolve
+from moot.core.config import ChatConfig
+from tests.api.granite import WEATHER
+from tests.api.serving import GRANITE
+from tests.support.engines import alone, engine_for, request
+
+LLAMA_CPP, CONVERTED = Path(os.environ["LLAMA_CPP"]), Path(os.environ["GRANITE_GGUF"])
+ROOT = Path(__file__).parents[2]
+PROSE = (ROOT / "benchmarks/prose.txt").read_text()
+CACHE = {"kv_cache_memory_bytes": 2**28}
+TOOLS = [{"type": "function", "function": WEATHER}]
+
+
+def ask(question):
+    return [{"role": "user", "content": question}]
+
+
+def samples(name):
+    text = (LLAMA_CPP / f"models/ggml-vocab-{name}.gguf.inp").read_bytes().decode()
+    return text.split("\n__ggml_vocab_test__\n")[:-1]
+
+
+@pytest.mark.parametrize("name", ["qwen2", "llama-bpe", "llama-spm", "refact", "starcoder", "gpt-2"])
+def test_its_vocabularies_give_its_expected_tokens(name):
+    path = LLAMA_CPP / f"models/ggml-vocab-{name}.gguf"
+    expected = [[*map(int, line.split())] for line in Path(f"{path}.out").read_text().splitlines()]
+    assert [*map(Tokenizer(path).encode, samples(name))] == expected
+
+
+def test_granite_tokenizes_as_the_original():
+    ours, original = (
+        ChatFormat(path, ChatConfig())
+        for path in (CONVERTED / "granite-Q4_K_M.gguf", resolve(GRANITE, weights=False))
+    )
+    for text in [PROSE, *samples("refact"), *(file.read_text() for file in (ROOT / "src").rglob("*.py"))]:
+        assert ours.tokenizer.encode(text, add_special_tokens=True) == original.tokenizer.encode(text)
+    conversation = read_conversation(ask(PROSE), tools=TOOLS)
+    assert ours.encode(conversation) == original.encode(conversation)
+
+
+def test_granite_in_bfloat16_is_the_original():
+    prompt = Tokenizer(CONVERTED / "granite-bf16.gguf").encode(PROSE)[:128]
+    scores = []
+    for model in (CONVERTED / "granite-bf16.gguf", GRANITE):
+        with engine_for(model, **CACHE) as engine:
+            (output,) = alone(engine, request(prompt, max_tokens=1, prompt_logprobs=0))
+        scores.append(torch.tensor([entry.logprob for entry in output.prompt_logprobs]))
+    torch.testing.assert_close(*scores, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["bf16", "Q8_0", "Q4_K_M"])
+def test_granite_answers_and_calls_a_tool(name):
+    with moot.LLM(f"{CONVERTED}:granite-{name}", **CACHE) as llm:
+        answer, call = (
+            llm.chat(ask(question), tools=tools, temperature=0, max_tokens=60)[0].outputs[0]
+            for question, tools in [
+                ("What is the capital of France?", None),
+                ("What is the weather in Oslo?", TOOLS),
+            ]
+        )
+    print(answer.text, call.tool_calls)
+    assert "Paris" in answer.text and answer.finish_reason == "stop"
+    assert [each.name for each in call.tool_calls] == ["get_weather"] and "Oslo" in call.tool_calls[
+        0
+    ].arguments
