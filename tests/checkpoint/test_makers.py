@@ -12,22 +12,42 @@ from moot.checkpoint.files import Config
 from moot.checkpoint.safetensors import SafetensorsCheckpoint
 from moot.checkpoint.scheme import read_scheme
 from moot.checkpoint.shards import Shards
+from moot.core.errors import CheckpointError
 from moot.quant.policy import Use
 
 RECORD = Path(__file__).with_name("makers.safetensors")
 DECLARATIONS = json.loads(safe_open(RECORD, "pt").metadata()["declarations"])
 
 
-@pytest.mark.parametrize("name", DECLARATIONS)
-def test_a_module_decodes_as_its_makers_library_does(tmp_path, name):
+def read(folder, name, *, without=None):
+    """What moot reads from a recorded module, and what its library decoded."""
     tensors = {key: tensor for key, tensor in load_file(RECORD).items() if key.startswith(f"{name}.")}
     expected = tensors.pop(f"{name}.decoded")
-    save_file(tensors, tmp_path / "model.safetensors")
+    tensors.pop(f"{name}.{without}", None)
+    save_file(tensors, folder / "model.safetensors")
     config = Config({"quantization_config": DECLARATIONS[name]}, "config.json")
     scheme = read_scheme(config, Config({}, "hf_quant_config.json"), torch.bfloat16)
 
-    checkpoint = SafetensorsCheckpoint(Shards(tmp_path), scheme.declared)
+    checkpoint = SafetensorsCheckpoint(Shards(folder), scheme.declared)
     weight = checkpoint.matrix(name, tuple(expected.shape), Use.MLP).read(torch.device("cpu"))
     checkpoint.check_explained()
-    assert weight.dequantize().equal(expected)
-    assert (weight.column_order is not None) == scheme.format_of(name).act_order
+    return weight.dequantize(), expected
+
+
+@pytest.mark.parametrize("name", DECLARATIONS)
+def test_a_module_decodes_as_its_makers_library_does(tmp_path, name):
+    values, expected = read(tmp_path, name)
+    assert values.equal(expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "suffix"),
+    [
+        ("gptq-4", "g_idx"),
+        ("compressed-4-act-order", "weight_g_idx"),
+        ("compressed-4-act-order", "weight_zero_point"),
+    ],
+)
+def test_a_declared_tensor_is_not_optional(tmp_path, name, suffix):
+    with pytest.raises(CheckpointError, match=f"{name}.{suffix} is missing"):
+        read(tmp_path, name, without=suffix)

@@ -14,9 +14,8 @@ MOST_COLUMNS = 2**18
 _MOST = {
     **dict.fromkeys(("num_hidden_layers", "num_attention_heads", "num_key_value_heads"), 2**10),
     **dict.fromkeys(("head_dim", "num_experts", "num_local_experts"), 2**12),
-    **dict.fromkeys(
-        ("hidden_size", "intermediate_size", "moe_intermediate_size", "group_size"), MOST_COLUMNS
-    ),
+    **dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size"), MOST_COLUMNS),
+    "group_size": MOST_COLUMNS,
     "vocab_size": 2**22,
 }
 """Several times what any published model has. A larger count is damage, and would exhaust time or memory."""

@@ -39,12 +39,15 @@ class Scheme:
 
     @property
     def declared(self) -> Declared:
-        encodings = {format.encoding for _, format in self.rules if format}
-        grouped = [(e.code, e.group_rows, e.group_size) for e in encodings - {MXFP8} if e.group_size]
+        formats = {format for _, format in self.rules if format}
+        fp8 = [f.encoding for f in formats if f.encoding.code is Code.E4M3 and f.encoding != MXFP8]
+        integers = [f for f in formats if f.encoding.code in (Code.INT, Code.UINT)]
         return Declared(
-            blocks={(rows, columns) for code, rows, columns in grouped if code is Code.E4M3},
-            group_sizes={columns for code, _, columns in grouped if code in (Code.INT, Code.UINT)},
-            symmetric=not any(encoding.has_offset for encoding in encodings),
+            blocks={(e.group_rows, e.group_size) for e in fp8 if e.group_size},
+            group_sizes={f.encoding.group_size for f in integers if f.encoding.group_size},
+            symmetric={f.encoding.has_offset for f in integers} == {False},
+            asymmetric={f.encoding.has_offset for f in integers} == {True},
+            act_order={f.act_order for f in integers} == {True},
             gptq_version=self.gptq_version,
         )
 
@@ -109,9 +112,8 @@ def _awq(config: Config) -> Scheme:
     for key in "version", "checkpoint_format":
         if config.text(key, "gemm").lower() != "gemm":
             config.unsupported(key, "AWQ's gemm layout")
-    listed = [
-        re.compile(rf"(.*\.)?{re.escape(name)}(\.|$)") for name in config.items("modules_to_not_convert", str)
-    ]
+    names = map(re.escape, config.items("modules_to_not_convert", str))
+    listed = [re.compile(rf"(.*\.)?{name}(\.|$)") for name in names]
     format = Format(integer_encoding(4, False, _group_size(config), torch.float16))
     return Scheme([*((pattern, None) for pattern in (*listed, _HEAD, _ROUTER)), (_LINEAR, format)])
 
@@ -166,29 +168,33 @@ def _compressed_pattern(target: str) -> re.Pattern[str]:
 
 def _compressed_format(group: Config, storage: str, dtype: torch.dtype) -> Format:
     weights = group.section("weights")
-    if weights.choice("type", {"int": True, "float": False}):
-        strategy = weights.choice(
-            "strategy", {name: name for name in ("tensor", "channel", "group")}, "tensor"
-        )
-        bits = 8 if storage in ("int-quantized", "naive-quantized") else _integer_bits(weights, "num_bits")
-        group_size = _group_size(weights) if strategy == "group" else None
-        encoding = integer_encoding(bits, weights.flag("symmetric", True), group_size, dtype)
-        return Format(
-            encoding, strategy != "tensor", weights.values.get("actorder") in ("group", "dynamic", True)
-        )
+    if weights.text("type") == "float":
+        return _compressed_floats(weights, dtype)
+    weights.only("type", "int")
+    strategy = weights.text("strategy", "tensor")
+    if strategy not in ("tensor", "channel", "group"):
+        weights.unsupported("strategy", "integers scaled per tensor, channel or group")
+    bits = 8 if storage in ("int-quantized", "naive-quantized") else _integer_bits(weights, "num_bits")
+    group_size = _group_size(weights) if strategy == "group" else None
+    encoding = integer_encoding(bits, weights.flag("symmetric", True), group_size, dtype)
+    act_order = weights.values.get("actorder") in ("group", "dynamic", True)
+    return Format(encoding, per_channel=strategy != "tensor", act_order=act_order)
+
+
+def _compressed_floats(weights: Config, dtype: torch.dtype) -> Format:
     weights.only("symmetric", True)
-    if weights.size("num_bits") == 4:
-        if weights.size("group_size", 16) not in (16, 32):
-            weights.unsupported("group_size", "NVFP4's groups of 16 or MXFP4's of 32")
-        return Format(NVFP4 if weights.size("group_size", 16) == 16 else MXFP4)
+    bits, group_size = weights.size("num_bits"), weights.values.get("group_size")
+    if bits in (4, 8) and group_size == 32:
+        return Format(MXFP4 if bits == 4 else MXFP8)
+    if bits == 4:
+        weights.only("group_size", 16)
+        return Format(NVFP4)
     weights.only("num_bits", 8)
     strategies = {
         "tensor": lambda: Format(FP8),
         "channel": lambda: Format(FP8, per_channel=True),
         "block": lambda: Format(block_encoding(_block(weights, "block_structure"), dtype)),
     }
-    if weights.text("strategy", "tensor") == "group" and weights.values.get("group_size") == 32:
-        return Format(MXFP8)
     return weights.choice("strategy", strategies, "tensor")()
 
 

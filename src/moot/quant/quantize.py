@@ -20,7 +20,7 @@ Fields = dict[str, Tensor]
 """Some rows of a `QuantTensor`'s tensors, by name."""
 
 _E4M3_MAX = 448.0
-_CHUNK_WEIGHTS = {"cpu": 2**19, "cuda": 2**26}
+_CHUNK_WEIGHTS = {"cpu": 2**19, "cuda": 2**25}
 """Weights quantized at once: they stay in the processor's cache, or are enough to fill a GPU."""
 _NVFP4_PEAKS = (6.0, 4.0, 6.5)
 """Where a group's largest weight may land. At 4 the gap between E2M1's last two values is left unused."""

@@ -30,9 +30,8 @@ def recognise(parts: Mapping[str, Header], shape: Shape, declared: Declared) -> 
 
     per_tensor = scale.shape in SCALAR.shapes
     group_size = None if per_tensor else integers.find_group_size(declared, columns, scale.shape[-1])
-    encoding = integers.integer_encoding(
-        bits, "weight_zero_point" not in parts, group_size, FLOATS[scale.dtype]
-    )
+    symmetric = "weight_zero_point" not in parts and not declared.asymmetric
+    encoding = integers.integer_encoding(bits, symmetric, group_size, FLOATS[scale.dtype])
     encoding = integers.for_columns(encoding, columns)
     grid = scale.shape if per_tensor else (rows, integers.count_groups(encoding, columns))
     layouts["weight_scale"] = Layout((scale.dtype,), (grid,))
@@ -40,7 +39,7 @@ def recognise(parts: Mapping[str, Header], shape: Shape, declared: Declared) -> 
         layouts["weight_zero_point"] = Layout(("I32",), ((ceil_div(rows * bits, 32), grid[1]),))
     elif encoding.has_offset:
         layouts["weight_zero_point"] = Layout(("I8",), (grid,))
-    if "weight_g_idx" in parts:
+    if "weight_g_idx" in parts or declared.act_order:
         layouts["weight_g_idx"] = Layout(("I32",), ((columns,),))
     return Reader(encoding, layouts, partial(_convert, encoding, 1 if per_tensor else rows))
 

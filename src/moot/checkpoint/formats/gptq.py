@@ -34,7 +34,7 @@ def recognise(parts: Mapping[str, Header], shape: Shape, declared: Declared) -> 
         "scales": Layout((dtype,), ((groups, rows),)),
         "qzeros": Layout(("I32",), ((groups, ceil_div(rows * bits, 32)),)),
     }
-    if "g_idx" in parts:
+    if "g_idx" in parts or declared.act_order:
         layouts["g_idx"] = Layout(("I32",), ((columns,),))
     return Reader(encoding, layouts, partial(_convert, encoding, declared.gptq_version))
 

@@ -24,6 +24,10 @@ class Declared:
     """Of integers."""
     symmetric: bool = False
     """No integers have zero points of their own, though GPTQ stores some all the same."""
+    asymmetric: bool = False
+    """All of them have, so a module without any has lost them."""
+    act_order: bool = False
+    """All integers have scattered groups, so a module without an index has lost it."""
     gptq_version: int | None = None
 
 
