@@ -135,9 +135,9 @@ def test_weights_stay_within_a_tenth_of_their_size_in_gguf(kernels, encoding, bi
 
 
 def test_an_encoding_without_a_decoder_is_refused(kernels):
-    encoding = Encoding(Code.INT, 7, group_size=32, scale_dtype=torch.float16)
-    weight = QuantTensor(encoding, (8, 32), torch.zeros(8, 28, dtype=torch.uint8), torch.ones(8, 1).half())
-    with pytest.raises(CheckpointError, match="int7"):
+    encoding = Encoding(Code.INT, 4, group_size=8, scale_dtype=torch.float16)
+    weight = QuantTensor(encoding, (8, 32), torch.zeros(8, 16, dtype=torch.uint8), torch.ones(8, 4).half())
+    with pytest.raises(CheckpointError, match="int4"):
         pack(kernels, weight)
 
 

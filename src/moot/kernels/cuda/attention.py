@@ -13,11 +13,11 @@ from moot.kernels.cuda.target import Argument, Launch, Machine, Program, Target
 from moot.kernels.records import AttentionSpec, Batch, KVCache, Role
 from moot.quant.encoding import ceil_div
 
-DECODE_WARPS = 8
+DECODE_WARPS = 4
 DECODE_BLOCKS_PER_SM = 2
 DECODE_RING_BYTES = 160 << 10
 """Of an SM, at most. One block then fits beside the projection before it, and can fetch pages meanwhile."""
-MIN_SPLIT_PAGES = 16
+MIN_SPLIT_PAGES = 12
 """Fewer favours one request at a short context, and more favours a batch."""
 
 

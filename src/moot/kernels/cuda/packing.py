@@ -13,7 +13,7 @@ from moot.core.errors import CheckpointError
 from moot.kernels.cuda.codes import tile_codes, unpacker
 from moot.kernels.cuda.scales import convert_scales
 from moot.kernels.records import Matrix
-from moot.quant import Code, QuantTensor
+from moot.quant import QuantTensor
 from moot.quant.encoding import ceil_div
 
 TILE_ROWS, BAND_ROWS, STEP_COLUMNS, SUPER_STEPS = 16, 64, 64, 4
@@ -61,8 +61,7 @@ def tiled(matrix: Matrix) -> TiledMatrix:
 
 def pack(weight: QuantTensor, bias: Tensor | None, dtype: torch.dtype) -> TiledMatrix:
     encoding, (rows, columns) = weight.encoding, weight.shape[-2:]
-    unscaled_integers = encoding.code in (Code.INT, Code.UINT, Code.TABLE) and not encoding.group_size
-    if unscaled_integers or (encoding.group_size or 16) % 16 or encoding.super_size not in (None, 256):
+    if (encoding.group_size or 16) % 16 or encoding.super_size not in (None, 256):
         raise CheckpointError(f"the GPU kernels cannot decode {encoding}; use a checkpoint in another format")
     code, steps, spare_rows = (
         unpacker(encoding, dtype == torch.bfloat16),
@@ -73,7 +72,7 @@ def pack(weight: QuantTensor, bias: Tensor | None, dtype: torch.dtype) -> TiledM
 
     def flat(grid: Tensor, width: int) -> Tensor:
         """Rows of bytes, padded with zeros, expert after expert."""
-        grid = grid.contiguous().view(torch.uint8)
+        grid = grid.contiguous().view(-1).view(torch.uint8).view(*grid.shape[:-1], -1)
         margins = (0, width - grid.shape[-1], 0, spare_rows)
         return (pad(grid, margins) if any(margins) else grid).view(-1, width)
 
@@ -98,15 +97,10 @@ def pack(weight: QuantTensor, bias: Tensor | None, dtype: torch.dtype) -> TiledM
         interleave(scales.supers, ceil_div(steps, SUPER_STEPS), 1).contiguous() if scales.supers else None
     )
 
-    row_scale = torch.ones(weight.shape[:-1], device=codes.device)
-    if weight.tensor_scale is not None:
-        row_scale *= weight.tensor_scale
-    if scales.exponents is not None:
-        row_scale = torch.ldexp(row_scale, scales.exponents)
     pointers = (
         records,
         supers,
-        pad(row_scale, (0, spare_rows)),
+        pad(scales.rows, (0, spare_rows)),
         None if bias is None else pad(bias, (0, spare_rows)),
     )
     order = None if weight.column_order is None else weight.column_order.contiguous()

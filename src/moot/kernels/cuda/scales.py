@@ -13,20 +13,24 @@ from moot.quant.encoding import ceil_div
 
 class Scales(NamedTuple):
     form: str
-    groups: int
+    rows: Tensor
+    """float32, for the finished sums: the tensor scale, and the power of two that the others gave up."""
+    groups: int = 0
     """In a step of 64 columns."""
     parts: tuple[Tensor, ...] = ()
     """The scales and any offsets, each [..., row, group]."""
     supers: tuple[Tensor, ...] = ()
     """Their upper level, each [..., row, 256 columns]."""
-    exponents: Tensor | None = None
-    """The power of two that each row's scales gave up, to fit 16 bits."""
 
 
 def convert_scales(weight: QuantTensor, code: Unpacker, dtype: torch.dtype) -> Scales:
-    encoding, (rows, columns) = weight.encoding, weight.shape[-2:]
+    encoding, (height, columns) = weight.encoding, weight.shape[-2:]
+    rows = inner = torch.ones(weight.shape[:-1], device=weight.codes.device)
+    if weight.tensor_scale is not None:  # it does not apply to offsets, so with them it cannot come last
+        scaled = rows * weight.tensor_scale
+        rows, inner = (rows, scaled) if encoding.has_offset else (scaled, inner)
     if not (size := encoding.group_size):
-        return Scales("NO_SCALES", 0)
+        return Scales("NO_SCALES", rows)
     width = math.gcd(size, 64)
 
     def spread(grid: Tensor) -> Tensor:
@@ -35,33 +39,34 @@ def convert_scales(weight: QuantTensor, code: Unpacker, dtype: torch.dtype) -> S
             grid = grid.repeat_interleave(size // width, -1)
         if encoding.group_rows > 1:
             grid = grid.repeat_interleave(encoding.group_rows, -2)
-        return grid[..., :rows, : ceil_div(columns, width)]
+        return grid[..., :height, : ceil_div(columns, width)]
 
-    groups = [grid for grid in (weight.group_scale, weight.group_offset) if grid is not None]
+    grids = [grid for grid in (weight.group_scale, weight.group_offset) if grid is not None]
     if encoding.code is Code.E2M1 and encoding.scale_dtype == torch.float8_e4m3fn:
-        return Scales("E4M3_SCALES", 64 // width, (spread(groups[0]),))
+        return Scales("E4M3_SCALES", rows, 64 // width, (spread(grids[0]),))
 
     if weight.super_scale is not None:
         form = "OFFSET_LEVELS" if encoding.has_offset else "LEVELS"
         if encoding.small_levels and encoding.has_offset:
-            form, groups = "OFFSET_NIBBLES", [groups[0] | groups[1] << 4]
-        offset = weight.super_scale if weight.super_offset is None else weight.super_offset
-        supers, exponents = _normalise(weight.super_scale.float(), offset.float())
+            form, grids = "OFFSET_NIBBLES", [grids[0] | grids[1] << 4]
+        scale = weight.super_scale * inner[..., None]
+        supers, powers = _normalise(
+            scale, scale if weight.super_offset is None else weight.super_offset.float()
+        )
         narrowed = tuple((grid * 256).half() for grid in supers)  # so that a level times one is below 2^15
-        return Scales(form, 64 // width, tuple(map(spread, groups)), narrowed, exponents + 7)
+        return Scales(form, rows * powers * 128, 64 // width, tuple(map(spread, grids)), narrowed)
 
-    scale, *offsets = (spread(grid.float()) for grid in groups)
-    middles = (
-        scale / 2 - offset / 2**code.bits for offset in offsets
-    )  # the middle code's value, over 2^bits
-    (scale, *offsets), exponents = _normalise(scale, *middles)
-    parts = (scale * 2.0**code.shift, *(middle * (2**code.bits / code.gain) for middle in offsets))
+    scale, *offsets = (spread(grid.float()) for grid in grids)
+    scale = scale * inner[..., None]
+    # An offset gives way to the value of the middle code, here over 2^bits.
+    (scale, *middles), powers = _normalise(scale, *(scale / 2 - offset / 2**code.bits for offset in offsets))
+    parts = (scale * 2.0**code.shift, *(middle * (2**code.bits / code.gain) for middle in middles))
     form = "OFFSET_HALVES" if offsets else "HALVES"
-    return Scales(form, 64 // width, tuple(part.to(dtype) for part in parts), (), exponents)
+    return Scales(form, rows * powers, 64 // width, tuple(part.to(dtype) for part in parts))
 
 
 def _normalise(*grids: Tensor) -> tuple[list[Tensor], Tensor]:
-    """Each row of the grids, divided by the one power of two that brings all below 1; and its exponent."""
-    largest = torch.stack([grid.abs().amax(-1) for grid in grids]).amax(0)
-    _, exponents = torch.frexp(largest.clamp_min(2.0**-100))
-    return [torch.ldexp(grid, -exponents[..., None]) for grid in grids], exponents
+    """Each row of the grids, divided by the one power of two that brings all below 1; and that power."""
+    largest = torch.stack([grid.abs().amax(-1) for grid in grids]).amax(0).clamp_min(2.0**-100)
+    powers = largest / torch.frexp(largest).mantissa
+    return [grid / powers[..., None] for grid in grids], powers

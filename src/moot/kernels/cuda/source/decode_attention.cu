@@ -196,7 +196,7 @@ DEVICE void attend(const Args& a, int row, int position, int fresh_from, int spl
   __syncthreads();
 }
 
-KERNEL_WITHIN(WIDTH > 128 ? 255 : 128) decode_attention(const Args a) {
+KERNEL_WITHIN(WIDTH > 128 ? 255 : 168) decode_attention(const Args a) {
   __shared__ int slots[MAX_ROWS], positions[MAX_ROWS], counts[MAX_ROWS];
   NO_UNROLL for (int row = threadIdx.x; row < a.rows.count; row += blockDim.x) {
     slots[row] = a.rows.slots[row], positions[row] = a.rows.positions[row];
