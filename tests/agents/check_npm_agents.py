@@ -151,7 +151,6 @@ def test_an_agent_edits_a_file(agent, template, modules, tmp_path):
             timeout=120,
         )
     prompts = [frontend.tokenizer.decode(prompt) for prompt in turns]
-    (tmp_path / "prompt.txt").write_text(prompts[-1] if prompts else "")
     assert (result.returncode, engine.forbidden) == (0, []), result.stderr
     assert file.read_text() == AFTER + "\n", prompts[-1][-2000:]
     assert "It says goodbye now." in result.stdout

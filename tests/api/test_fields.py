@@ -2,8 +2,6 @@
 
 import json
 
-import openai
-
 from moot.api.messages.request import CountRequest
 from tests.api.test_protocols import BARE, CHAT, COMPLETIONS, MESSAGES, RESPONSES, WITH_TOOLS
 from tests.chat.scripted import HELLO
@@ -74,10 +72,9 @@ def test_completions_of_several_prompts(server):
 def test_logprobs_in_vllms_shapes(server):
     server.engine.say("7")
     body = {"prompt": "XY", "max_tokens": 1, "echo": True, "logprobs": 1}
-    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
-    (choice,) = client.completions.create(model="any", **body).choices
-    assert choice.text == "XY7"
-    assert choice.logprobs.model_dump() == {
+    (choice,) = server.json(COMPLETIONS, body)["choices"]
+    assert choice["text"] == "XY7"
+    assert choice["logprobs"] == {
         "tokens": ["X", "Y", "7"],
         "text_offset": [0, 1, 2],
         "token_logprobs": [None, -30, -30],

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import time
 
 import httpx
 import pydantic
@@ -141,10 +140,7 @@ def test_a_disconnect_stops_the_work(server, path, stream):
     else:
         with pytest.raises(httpx.ReadTimeout):
             server.http.post(path, json=BARE[path], timeout=0.2)
-    deadline = time.monotonic() + 5  # the reply would take 20 seconds
-    while (server.engine.running or not server.engine.requests) and time.monotonic() < deadline:
-        time.sleep(0.01)
-    assert server.engine.requests and not server.engine.running
+    assert server.engine.falls_idle()  # the reply would take 20 seconds
 
 
 @pytest.mark.parametrize("path", BARE)
@@ -154,7 +150,7 @@ def test_an_engine_error_reaches_the_client(server, path):
     assert response.status_code == 500 and "not finite" in response.json()["error"]["message"]
     last = server.events(path, BARE[path])[-1]
     assert "not finite" in last.get("response", last)["error"]["message"]
-    assert not server.engine.running
+    assert server.engine.falls_idle()
 
 
 def user(*parts):

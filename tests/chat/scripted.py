@@ -85,6 +85,13 @@ class ScriptedEngine:
     def abort(self, request) -> None:
         self.running.discard(request)
 
+    def falls_idle(self) -> bool:
+        """Release may come just after the client has its answer."""
+        deadline = time.monotonic() + 5
+        while (self.running or not self.requests) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return bool(self.requests) and not self.running
+
     def picker(self, request):
         """A function from a mask to the next token."""
         left = [self.eos, *reversed(self.tokenizer.encode(self.script(request)).ids)]

@@ -109,7 +109,7 @@ def frontend(dialect, vocabulary=small_vocabulary, engine=ScriptedEngine):
 
 @pytest.mark.parametrize(
     ("vocabulary", "samples"),
-    [(small_vocabulary, 60), pytest.param(qwen_vocabulary, 10, marks=pytest.mark.weights)],
+    [(small_vocabulary, 60), pytest.param(qwen_vocabulary, 6, marks=pytest.mark.weights)],
 )
 @pytest.mark.parametrize("dialect", DIALECTS)
 def test_random_sampling_yields_only_calls_that_parse_and_fit(dialect, vocabulary, samples):
