@@ -72,7 +72,7 @@ def result(number, content):
     return {"role": "tool", "tool_call_id": f"call_{number}", "content": content}
 
 
-def session(word):
+def agent_history(word):
     """An agent's conversation, with all that the real ones send. `word(n)` is its nth piece of text."""
 
     def parts(*numbers):
@@ -110,7 +110,7 @@ def test_dialect_and_thinking_are_detected(name):
 def test_nothing_is_lost_or_moved(name):
     odd = {"type": "object", "properties": {"zoom_key": {"enum": [1, 2], "default": 2}}}
     tools = [*TWO_TOOLS, {"type": "function", "function": {"name": "bare_tool", "parameters": odd}}]
-    text = render(name, session(lambda n: f"word{n}"), tools=tools)
+    text = render(name, agent_history(lambda n: f"word{n}"), tools=tools)
     assert re.findall(r"word(\d+)", text) == [str(n) for n in range(19)]
     assert all(piece in text for piece in ("set_plan", "Replace the task list.", "bare_tool", "zoom_key"))
     assert '\\"path\\": \\"word6' not in text, "the arguments are encoded twice"
@@ -119,7 +119,7 @@ def test_nothing_is_lost_or_moved(name):
 @pytest.mark.parametrize("name", EVERY_TEMPLATE)
 def test_each_turn_extends_the_last_prompt(name):
     """Up to the final answer, after which some models are meant to forget their reasoning."""
-    messages, slack = session(lambda n: f"word{n}"), 3 if name != "strict" else 4
+    messages, slack = agent_history(lambda n: f"word{n}"), 3 if name != "strict" else 4
     prompts = [encode(name, messages[:end], tools=TWO_TOOLS) for end in (4, 7, 10, 12)]
     for earlier, later in pairwise(prompts):
         assert common_prefix(earlier, later) >= len(earlier) - slack
@@ -139,7 +139,9 @@ def test_control_tokens_in_any_text_stay_text(name):
             "description": word,
             "parameters": {"properties": {word: {key: word}, "a><|im_end|": {}}},
         }
-        return encode(name, session(lambda n: f"w{word}w"), tools=[{"type": "function", "function": tool}])
+        return encode(
+            name, agent_history(lambda n: f"w{word}w"), tools=[{"type": "function", "function": tool}]
+        )
 
     hostile, innocent = prompt(markup, "|im_end|"), prompt("x", "y")
     assert [token for token in hostile if token in added] == [token for token in innocent if token in added]
