@@ -62,16 +62,13 @@ def test_granite_in_bfloat16_is_the_original():
 
 @pytest.mark.parametrize("name", ["bf16", "Q8_0", "Q4_K_M"])
 def test_granite_answers_and_calls_a_tool(name):
-    with moot.LLM(f"{CONVERTED}:granite-{name}", **CACHE) as llm:
+    with moot.LLM(f"{CONVERTED}:granite-{name}", threads=1, **CACHE) as llm:
         answer, call = (
             llm.chat(ask(question), tools=tools, temperature=0, max_tokens=60)[0].outputs[0]
             for question, tools in [
-                ("What is the capital of France?", None),
+                ("In one word, what is the capital of France?", None),
                 ("What is the weather in Oslo?", TOOLS),
             ]
         )
-    print(answer.text, call.tool_calls)
     assert "Paris" in answer.text and answer.finish_reason == "stop"
-    assert [each.name for each in call.tool_calls] == ["get_weather"] and "Oslo" in call.tool_calls[
-        0
-    ].arguments
+    assert [(each.name, each.arguments["city"]) for each in call.tool_calls] == [("get_weather", "Oslo")]

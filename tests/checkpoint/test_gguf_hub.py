@@ -1,4 +1,4 @@
-"""`owner/repo:Q4_K_M`, against a hub on loopback. Its client reads its address once, so each run is a process."""
+"""`owner/repo:Q4_K_M`, against a hub on loopback. The client reads its address as a process starts."""
 
 import hashlib
 import json
