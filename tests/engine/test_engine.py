@@ -73,6 +73,8 @@ def test_only_the_repetition_penalty_counts_the_prompt(engine):
 class Counting:
     """Allows only the successor of the last token, so a mask that came a step late would show."""
 
+    penalised = True
+
     def __init__(self, limit=math.inf):
         self.last, self.limit = 10, limit
 
@@ -93,6 +95,24 @@ def test_a_constraint_steers_its_request_and_fails_only_it(engine):
     assert tokens_of(free.all()) == expected
     with pytest.raises(EngineError, match="out of numbers"):
         broken.all()
+
+
+class Quoting:
+    """Lifts the penalties for the second and third tokens."""
+
+    count = 0
+    penalised = property(lambda self: self.count not in (1, 2))
+
+    def mask(self):
+        return None
+
+    def advance(self, token):
+        self.count += 1
+
+
+def test_a_constraint_can_lift_the_penalties_for_a_while(engine):
+    biased = greedy(max_tokens=4, logit_bias={9: 100, 10: 50}, repetition_penalty=100, constraint=Quoting())
+    assert tokens_of(alone(engine, biased)) == [9, 9, 9, 10]
 
 
 def test_an_abort_or_a_broken_listener_frees_the_pages(engine):

@@ -45,6 +45,11 @@ class Choice:
             return None
         return self._steering.mask(may_stop=self._num_tokens >= self._sampling.min_tokens)
 
+    @property
+    def penalised(self) -> bool:
+        """Not inside a call: an edit must repeat the text that it replaces exactly."""
+        return not self._parser.in_call
+
     def advance(self, token: int) -> None:
         if self._finish:
             return

@@ -14,7 +14,7 @@ FinishReason = Literal["stop", "length"]
 class Constraint(Protocol):
     """Limits which tokens may come next. Called on the engine's thread, while the forward pass runs.
 
-    An exception from either method fails this request alone.
+    An exception from `mask` or `advance` fails this request alone.
     """
 
     def mask(self) -> bytes | None:
@@ -22,6 +22,10 @@ class Constraint(Protocol):
 
         None allows everything.
         """
+
+    @property
+    def penalised(self) -> bool:
+        """Whether the request's penalties apply to the next token."""
 
     def advance(self, token: int) -> None:
         """Hear of a generated token, before it is emitted."""

@@ -9,7 +9,10 @@ from torch import Tensor
 
 from moot.core.config import PAGE_TOKENS
 from moot.core.plan import Admission, PageGrant
+from moot.core.sampling import SamplingParams
 from moot.kernels.records import Batch, Role, SamplerState, Setting, Span
+
+NO_PENALTIES = (0.0, 0.0, 1.0)
 
 
 def upload(
@@ -24,9 +27,18 @@ def _noise_key(seed: int, choice: int) -> int:
     return int.from_bytes(blake2b(f"{seed} {choice}".encode(), digest_size=8).digest(), signed=True)
 
 
+def _penalties(params: SamplingParams) -> tuple[float, float, float]:
+    return params.presence_penalty, params.frequency_penalty, params.repetition_penalty
+
+
+def _adjusts(params: SamplingParams) -> bool:
+    return bool(params.logit_bias) or _penalties(params) != NO_PENALTIES
+
+
 class Slots:
     def __init__(self, num_slots: int, max_model_len: int, vocab_size: int, device: torch.device) -> None:
         self.device = device
+        self._settings: list[tuple[float, ...] | None] = [None] * num_slots
         with device:
             self.token_table = torch.zeros(num_slots, max_model_len, dtype=torch.int32)
             self.page_table = torch.zeros(num_slots, -(-max_model_len // PAGE_TOKENS), dtype=torch.int32)
@@ -60,13 +72,8 @@ class Slots:
         tokens = self.integers(admission.tokens)
         self.token_table[slot, : len(tokens)] = tokens
 
-        penalties = (params.presence_penalty, params.frequency_penalty, params.repetition_penalty)
-        adjusts = bool(params.logit_bias) or penalties != (0, 0, 1)
-        top_k = min(params.top_k, self.sampler.bias.shape[1])
-        settings = array("f", [params.temperature, top_k, params.top_p, params.min_p, *penalties, adjusts])
-        self.sampler.settings[slot] = upload(settings, torch.float32, self.device)
         self.sampler.keys[slot].fill_(_noise_key(admission.seed, request.choice))
-        if not adjusts:
+        if not _adjusts(params):
             return
         prompt, reply = tokens[: len(request.prompt)], tokens[len(request.prompt) :]
         seen = self.sampler.seen[slot].zero_().index_fill_(0, prompt.long(), 1)
@@ -75,3 +82,16 @@ class Slots:
         if params.logit_bias:
             amounts = upload(array("f", params.logit_bias.values()), torch.float32, self.device)
             bias.index_add_(0, self.integers(list(params.logit_bias)), amounts)
+
+    def configure(self, slot: int, params: SamplingParams, *, penalised: bool) -> None:
+        """Before each draw. The device hears only of changes."""
+        filters = (
+            params.temperature,
+            min(params.top_k, self.sampler.bias.shape[1]),
+            params.top_p,
+            params.min_p,
+        )
+        settings = (*filters, *(_penalties(params) if penalised else NO_PENALTIES), _adjusts(params))
+        if settings != self._settings[slot]:
+            self._settings[slot] = settings
+            self.sampler.settings[slot] = upload(array("f", settings), torch.float32, self.device)

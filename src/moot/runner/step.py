@@ -116,7 +116,12 @@ class Runner:
         for part in parts:
             if part.logits is None or part.batch is None:
                 continue
-            requests = [work.request for work in part.works if work.samples]
+            works = [work for work in part.works if work.samples]
+            requests = [work.request for work in works]
+            for work in works:
+                constraint = work.request.constraint
+                penalised = constraint is None or constraint.penalised
+                self._slots.configure(work.slot, work.request.sampling, penalised=penalised)
             masks = self._upload_masks([mask_of(request) for request in requests])
             picks = self._kernels.sample(part.logits, self._slots.sampler, part.batch, masks)
             for row, request in enumerate(requests):
