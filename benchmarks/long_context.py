@@ -44,9 +44,7 @@ def main() -> None:
         print(f"GPU memory in use, in all: {(total - torch.cuda.mem_get_info()[0]) / 2**30:.2f} GiB")
     with Engine(EngineConfig(MODEL, **options)) as engine:
         wide = decode_speed(LocalEngine(engine, {"temperature": 0}), prompt[:DEEP])
-    print(
-        f"decode at {DEEP}: {narrow:.0f} tokens/s with FP8, {wide:.0f} with 16 bits, {narrow / wide:.2f} times"
-    )
+    print(f"decode at {DEEP}: {narrow:.0f} tokens/s with FP8, {wide:.0f} with 16 bits")
 
 
 if __name__ == "__main__":

@@ -116,6 +116,25 @@ def test_the_budget_waits_for_a_drafted_call(chat, monkeypatch):
     assert text_of(reply.events) == "Done."
 
 
+def test_penalties_are_lifted_inside_a_call(chat, monkeypatch):
+    scripted, penalised = chat.engine.picker, {}
+
+    def picker(request):
+        pick = scripted(request)
+
+        def note(mask):
+            token = pick(mask)
+            penalised[chat.engine.tokenizer.decode([token])] = request.constraint.penalised
+            return token
+
+        return note
+
+    monkeypatch.setattr(chat.engine, "picker", picker)
+    chat.engine.say("8\n" + saved("777"))
+    ask(chat, tools=ALL_TOOLS)
+    assert (penalised["8"], penalised["7"]) == (True, False)
+
+
 def test_the_budget_in_harmony(monkeypatch):
     chat = scripted_frontend("gpt_oss")
     thought = "<|channel|>analysis<|message|>" + "7" * 50

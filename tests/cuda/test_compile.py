@@ -1,10 +1,17 @@
 """Every CUDA kernel compiles for every card, and fits it, with no GPU present."""
 
+import json
 import re
+from dataclasses import replace
 
 import pytest
 import torch
 
+from moot.core.config import EngineConfig
+from moot.core.plan import StepPlan, Work
+from moot.core.request import Request
+from moot.core.sampling import SamplingParams
+from moot.engine import Engine
 from moot.kernels.cuda import CudaKernels
 from moot.kernels.cuda.compiler import SOURCE, compile_program
 from moot.kernels.cuda.target import Machine
@@ -20,6 +27,7 @@ from tests.kernels.harness import (
     random_weight,
 )
 from tests.support.cards import TARGETS
+from tests.support.engines import REFERENCE_MODELS
 
 
 class Compiler(Machine):
@@ -76,3 +84,23 @@ def test_every_kernel_compiles_and_fits(arch):
         assert launch.shared_bytes + static <= machine.target.shared_bytes, launch
         assert 32 * launch.warps * registers <= 65536, launch
         assert "serialized" not in report, report
+
+
+@pytest.mark.parametrize("chunk", [1, 100, 2048])
+def test_no_pass_needs_a_program_that_start_up_did_not_build(tmp_path, monkeypatch, chunk):
+    config = json.loads((REFERENCE_MODELS / "reap-nvfp4" / "config.json").read_text())
+    small = {"num_hidden_layers": 1, "moe_intermediate_size": 64, "vocab_size": 40000, "hidden_size": 256}
+    (tmp_path / "config.json").write_text(json.dumps(config | small))
+    machine, built = Compiler(TARGETS[90]), set()
+    monkeypatch.setattr(machine, "build", built.add)
+    options = {"kv_cache_dtype": "fp8", "max_model_len": 2048, "max_num_batched_tokens": chunk}
+    with Engine(
+        EngineConfig(str(tmp_path), load_format="dummy", **options), CudaKernels(machine, torch.bfloat16)
+    ) as engine:
+        monkeypatch.setattr(machine, "_launch", lambda *_: None)
+        for count in range(1, 65):
+            works = [Work(Request([0], SamplingParams()), 0, 0, 1, samples=True)] * count
+            length = max(1, chunk * count // 64)
+            plan = StepPlan(generated=works, prompts=[replace(works[0], length=length)])
+            engine.runner.sample(engine.runner.forward(plan), lambda _: None)
+    assert {launch.program for launch in machine.launches} == built

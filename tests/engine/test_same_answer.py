@@ -4,14 +4,12 @@ import json
 import random
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import pytest
 
 from tests.support.checkpoints import case_folder
-from tests.support.engines import alone, engine_for, request, together
+from tests.support.engines import REFERENCE_MODELS, alone, engine_for, request, together
 
-REFERENCE_MODELS = Path(__file__).parents[2] / "benchmarks" / "models"
 SAMPLING = [
     {"temperature": 0},
     {"seed": 1},

@@ -1,5 +1,6 @@
 """Engines on each device, and requests run through them."""
 
+from pathlib import Path
 from queue import SimpleQueue
 
 import pytest
@@ -10,6 +11,7 @@ from moot.core.request import Output, Request
 from moot.core.sampling import SamplingParams
 from moot.engine import Engine
 
+REFERENCE_MODELS = Path(__file__).parents[2] / "benchmarks" / "models"
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 

@@ -15,7 +15,7 @@ class Model(Protocol):
     attention_specs: Sequence[AttentionSpec]
     """One for each cache that `forward` takes."""
     floats_per_token: int
-    """A bound on the float32 values that one token keeps alive at once in a pass, for the memory plan."""
+    """A bound on the values that one token keeps alive at once in a pass, for the memory plan."""
 
     def forward(self, batch: Batch, caches: Sequence[KVCache]) -> Activations:
         """The hidden states after the final norm. It never reads the device, so a graph can record it."""

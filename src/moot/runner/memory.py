@@ -9,6 +9,8 @@ from moot.kernels.base import Kernels
 from moot.models.base import Model
 
 DEFAULT_CHUNK_TOKENS = {"cuda": 8192, "cpu": 256}
+ACTIVATION_BYTES = {"cuda": 3, "cpu": 4}
+"""For each value. A GPU keeps most in 16 bits."""
 CPU_CACHE_SHARE = 0.5
 """Of the memory left after loading. Other programs live in the same memory."""
 
@@ -52,9 +54,10 @@ def plan_memory(config: EngineConfig, model: Model, kernels: Kernels, spare_byte
     heads = [(spec.num_kv_heads, kernels.cached_head_dim(spec.head_dim)) for spec in model.attention_specs]
     page_bytes = PAGE_TOKENS * sum(2 * count * (size + 4 if fp8 else 2 * size) for count, size in heads)
 
-    room = spare_bytes - _workspace_bytes(config, model, chunk_tokens, context)
-    if fp8 and device_type == "cuda":  # one layer is widened for a prompt, into buffers that double in size
-        room -= 2 * 4 * context * max(count * size for count, size in heads)
+    room = spare_bytes - _slot_bytes(config, model, context)
+    room -= ACTIVATION_BYTES[device_type] * model.floats_per_token * (chunk_tokens + MAX_GENERATED_ROWS)
+    if fp8 and device_type == "cuda":  # one layer of one sequence is widened for a prompt
+        room -= 4 * context * max(count * size for count, size in heads)
     if config.kv_cache_memory_bytes is None:
         cache_bytes = int(room * CPU_CACHE_SHARE) if device_type == "cpu" else room
         # Beyond every slot's full context, and as much again for idle prefixes, more is of no use.
@@ -79,9 +82,8 @@ def plan_memory(config: EngineConfig, model: Model, kernels: Kernels, spare_byte
     return MemoryPlan(num_pages, page_bytes, min(context, capacity), chunk_tokens)
 
 
-def _workspace_bytes(config: EngineConfig, model: Model, chunk_tokens: int, context: int) -> int:
-    activations = 4 * model.floats_per_token * (chunk_tokens + MAX_GENERATED_ROWS)
+def _slot_bytes(config: EngineConfig, model: Model, context: int) -> int:
     # Per slot: bias, counts, logits and the sampler's scratch. Then one block of a prompt's logits.
     vocabulary_rows = 4 * model.vocab_size * (5 * config.max_num_seqs + MAX_GENERATED_ROWS)
     tables = 5 * context * config.max_num_seqs
-    return activations + vocabulary_rows + tables
+    return vocabulary_rows + tables

@@ -174,9 +174,9 @@ class Runner:
         return upload(bytearray().join(rows), torch.uint8, self._kernels.device).view(len(masks), width)
 
     def _rehearse(self, memory: MemoryPlan) -> None:
-        """Go through a pass of every size class, in both roles."""
-        for role, most in ((Role.GENERATED, MAX_GENERATED_ROWS), (Role.PROMPT, memory.chunk_tokens)):
-            for count in sorted({min(1 << power, most) for power in range(most.bit_length() + 1)}):
+        """Go through a pass of every size class, in both roles. Small ones reuse the memory of large ones."""
+        for role, most in ((Role.PROMPT, memory.chunk_tokens), (Role.GENERATED, MAX_GENERATED_ROWS)):
+            for count in (most, *(1 << power for power in reversed(range((most - 1).bit_length())))):
                 spans = [Span(0, 0, 0, count)]
                 hidden, batch = self._eager_pass(
                     self._slots.rows(spans), spans if role is Role.PROMPT else ()
