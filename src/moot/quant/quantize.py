@@ -1,7 +1,9 @@
 """Quantizers, for loading a plain checkpoint into fewer bits."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -123,9 +125,22 @@ def _pack(codes: Tensor, bits: int, rows: Tensor) -> Tensor:
 def _by_rows(encode: Callable[..., Fields], values: Tensor, *others: Tensor) -> Fields:
     """Apply `encode` to a few rows at a time, in float32, and to the same rows of `others`."""
     step = max(1, _CHUNK_WEIGHTS[values.device.type] // values.shape[-1])
-    chunks = zip(*(tensor.flatten(0, -2).split(step) for tensor in (values, *others)), strict=True)
-    results = [encode(rows.float(), *rest) for rows, *rest in chunks]
+    chunks = [tensor.flatten(0, -2).split(step) for tensor in (values, *others)]
+    with _thread_per_core() as pool:
+        each = map if values.is_cuda else pool.map
+        results = list(each(lambda rows, *rest: encode(rows.float(), *rest), *chunks))
     return {
         name: torch.cat([result[name] for result in results]).unflatten(0, values.shape[:-1])
         for name in results[0]
     }
+
+
+@contextmanager
+def _thread_per_core() -> Iterator[ThreadPoolExecutor]:
+    """A chunk for each core takes half as long as sharing each small operation between the cores."""
+    threads = torch.get_num_threads()
+    try:
+        with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+            yield pool
+    finally:
+        torch.set_num_threads(threads)  # The workers' setting is also the default of threads yet to start.
