@@ -17,11 +17,6 @@ MAX_CHUNK = 6
 OVERLAP_TOKENS = 2
 """Up to this many, a step is mostly latency, and the two expert kernels share each SM so that the second
 can fetch its weights during the first. With more they stream, and each is faster with the SM to itself."""
-CROWD_COLUMNS = 8
-CROWD_GATE_WARPS = 16
-CROWD_MIX_WARPS = 16
-CROWD_DENSE_FULL = 0
-CROWD_HEAD_STAYS = 0
 MAJOR_SHARE, MINOR_SHARE = 0.6, 0.38
 """Of an SM's shared memory, for two kernels that overlap."""
 
@@ -77,10 +72,6 @@ def _staging(variant: Variant, steps: int, columns: int, budget: float = 0) -> t
     return chunk, 2 * (chunk * step_bytes + 16 * columns)
 
 
-def _crowded(target: Target, most: int) -> bool:
-    return most > 16 and target.shared_bytes > 200 << 10
-
-
 def _team_warps(target: Target, jobs: int, steps: int) -> int:
     """A team's size fixes the order of a sum, so `jobs` is for one token, however many there are."""
     warps, most = 4, min(WARPS_PER_SM, steps // 2, target.shared_bytes // 12288)
@@ -92,24 +83,18 @@ def _team_warps(target: Target, jobs: int, steps: int) -> int:
 @cache
 def _plan_teams(target: Target, name: str, variant: Variant, most: int) -> Launch:
     tiling, routed, matrices = variant.tilings[0], variant.experts > 0, len(variant.tilings)
-    crowded = _crowded(target, most)
-    columns = min(most, (CROWD_COLUMNS if crowded else EXPERT_COLUMNS) if routed else 8)
+    columns = min(most, EXPERT_COLUMNS if routed else 8)
     warps = _team_warps(target, variant.top_k * tiling.tiles, tiling.steps)
     jobs = tiling.tiles * (most * variant.top_k if routed else most // columns)
     room, parts_bytes = target.shared_bytes - _static_bytes(variant), 128 * columns * matrices
-    overlaps = target.arch >= 90 and (
-        most <= OVERLAP_TOKENS or not (routed or (crowded and CROWD_DENSE_FULL))
-    )
+    overlaps = target.arch >= 90 and (most <= OVERLAP_TOKENS or not routed)
 
-    if not routed and tiling.tiles > 16 * target.num_sms and not (crowded and CROWD_HEAD_STAYS):
+    if not routed and tiling.tiles > 16 * target.num_sms:
         # A head is long enough for some SMs to get well ahead, so it leaves the dealing to the hardware.
         teams, blocks, budget = 1, jobs, room / WARPS_PER_SM
     else:
         fitting = room // (_staging(variant, 1, columns)[1] + parts_bytes)
-        most_warps = min(
-            fitting,
-            WARPS_PER_SM * 3 // 4 if overlaps else CROWD_GATE_WARPS if crowded and routed else WARPS_PER_SM,
-        )
+        most_warps = min(fitting, WARPS_PER_SM * 3 // 4 if overlaps else WARPS_PER_SM)
         teams = max(1, min(ceil_div(jobs, target.num_sms), most_warps // warps))
         blocks, budget = min(jobs, target.num_sms), room * (MAJOR_SHARE if overlaps else 1) / (teams * warps)
     chunk, warp_bytes = _staging(variant, ceil_div(tiling.steps, warps), columns, budget - parts_bytes)
@@ -124,17 +109,9 @@ def _plan_teams(target: Target, name: str, variant: Variant, most: int) -> Launc
 
 @cache
 def _plan_mix(target: Target, name: str, variant: Variant, most: int) -> Launch:
-    (tiling,), pairs, columns = (
-        variant.tilings,
-        most * variant.top_k,
-        min(most, CROWD_COLUMNS if _crowded(target, most) else EXPERT_COLUMNS),
-    )
+    (tiling,), pairs, columns = variant.tilings, most * variant.top_k, min(most, EXPERT_COLUMNS)
     fixed = _static_bytes(variant) + 64 * pairs
-    warps = min(
-        pairs,
-        CROWD_MIX_WARPS if _crowded(target, most) else WARPS_PER_SM,
-        (target.shared_bytes - fixed) // _staging(variant, 1, columns)[1],
-    )
+    warps = min(pairs, WARPS_PER_SM, (target.shared_bytes - fixed) // _staging(variant, 1, columns)[1])
     share = MINOR_SHARE if target.arch >= 90 and most <= OVERLAP_TOKENS else 1
     chunk, warp_bytes = _staging(
         variant, tiling.steps, columns, (share * target.shared_bytes - fixed) / warps
