@@ -1,11 +1,12 @@
-"""`reap-nvfp4` at long context: 196,608 tokens within 26 GiB, and decode at 128K with each KV cache.
+"""`reap-nvfp4` at long context: 196,608 tokens in a limited memory, and decode at 128K with each KV cache.
 
-    python benchmarks/long_context.py
+    python benchmarks/long_context.py [GIB]    # the limit; 27 by default
 
 The GPU must be otherwise idle, since its whole memory use is read from the driver.
 """
 
 import random
+import sys
 import time
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from moot.core.config import EngineConfig
 from moot.engine import Engine
 
 MODEL = str(Path(__file__).with_name("models") / "reap-nvfp4")
-LONGEST, DEEP, NEW_TOKENS, LIMIT_BYTES = 196608, 131072, 256, 26 << 30
+LONGEST, DEEP, NEW_TOKENS = 196608, 131072, 256
 
 
 def seconds(subject: LocalEngine, prompt: list[int], new_tokens: int) -> float:
@@ -32,10 +33,12 @@ def decode_speed(subject: LocalEngine, prompt: list[int]) -> float:
     return NEW_TOKENS / sorted(runs)[1]
 
 
-def main() -> None:
+def main(limit_gib: float = 27) -> None:
     prompt, (_, total) = random.choices(range(150000), k=LONGEST - 8), torch.cuda.mem_get_info()
     options = {"load_format": "dummy", "max_model_len": LONGEST, "max_num_seqs": 6}
-    config = EngineConfig(MODEL, kv_cache_dtype="fp8", gpu_memory_utilization=LIMIT_BYTES / total, **options)
+    config = EngineConfig(
+        MODEL, kv_cache_dtype="fp8", gpu_memory_utilization=limit_gib * 2**30 / total, **options
+    )
     with Engine(config) as engine:
         subject = LocalEngine(engine, {"temperature": 0})
         print(f"{len(prompt)} tokens prefilled and 8 generated in {seconds(subject, prompt, 8):.1f} s")
@@ -48,4 +51,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(*map(float, sys.argv[1:]))

@@ -5,8 +5,10 @@ import socket
 
 import pytest
 
+import moot
 from moot.bench.rows import Row
 from moot.cli import main
+from tests.api.serving import serving
 from tests.support.checkpoints import case_folder
 
 
@@ -65,6 +67,18 @@ def test_default_rows_that_do_not_fit_the_model_are_skipped(capsys):
 def test_refusals(capsys, arguments, words):
     assert bench(*arguments) == 1
     assert words in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_a_server_is_measured_by_streaming(capsys):
+    with moot.LLM(case_folder("nvfp4"), device="cpu", threads=1) as llm, serving(llm.frontend) as url:
+        assert (
+            bench("--url", f"{url}/v1", "--row", "decode 2x8", "--row", "prefill 30", "--sampled", "--json")
+            == 0
+        )
+        figures = json.loads(capsys.readouterr().out)
+        assert figures.keys() == {"decode 2x8", "prefill 30"} and min(figures.values()) > 0
+        assert bench("--url", url, "--row", "decode 1x1000") == 1
+        assert "24 tokens for 257 asked" in capsys.readouterr().err
 
 
 def test_a_server_that_is_not_listening(capsys):

@@ -61,7 +61,8 @@ struct Integer : Count {
         const int w = 1 << plane, below = WIDTH & ~(2 * w - 1), from = (8 * row + i) * w % 16;
         if (!(WIDTH & w)) continue;
         const u32 word = words[below + (8 * row + i) * w / 16];
-        pairs[i] |= (from > below ? word >> (from - below) : word << (below - from)) & ((1u << w) - 1 << below) * 0x10001;
+        pairs[i] |=
+            (from > below ? word >> (from - below) : word << (below - from)) & ((1u << w) - 1 << below) * 0x10001;
       }
     }
   }

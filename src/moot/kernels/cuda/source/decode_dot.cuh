@@ -1,9 +1,9 @@
 // The inner product of decode: one tile of one or two matrices, times up to COLUMNS tokens.
 //
 // Decode waits on memory, so each warp keeps two chunks of CHUNK steps on their way into its own part of
-// shared memory, from one job into the next. The first weights can
-// be asked for before the previous kernel has ended. A token is one column of the tensor core's B operand,
-// and columns never mix, so its sum is the same in any company and for any CHUNK.
+// shared memory, from one job into the next. The first weights can be asked for before the previous kernel
+// has ended. A token is one column of the tensor core's B operand, and columns never mix, so its sum is the
+// same in any company and for any CHUNK.
 #pragma once
 #include "weights.cuh"
 
@@ -119,7 +119,8 @@ class WarpDot {
   template <int BYTES_PER_STEP, int LANES, bool SHARED = false>
   static DEVICE void copy(char* to, const char* from, int steps) {
     const int own = 16 * (lane_id() % LANES), bytes = steps * BYTES_PER_STEP - own;
-    UNROLL for (int at = 0; at < CHUNK * BYTES_PER_STEP; at += 16 * LANES) copy16_if<SHARED>(at < bytes, to + own + at, from + own + at);
+    UNROLL for (int at = 0; at < CHUNK * BYTES_PER_STEP; at += 16 * LANES)
+      copy16_if<SHARED>(at < bytes, to + own + at, from + own + at);
   }
 
   template <class E>
@@ -139,7 +140,8 @@ class WarpDot {
   DEVICE void stage_inputs(const Job& job, int start, int stage) const {
     char* to = stage_area(stage) + CHUNK * STEP_BYTES + Job::own_column() * INPUT_STRIDE;
     const int steps = Job::own_column() < job.columns ? length(start) : 0;
-    copy<128, LANES_PER_COLUMN, true>(to, reinterpret_cast<const char*>(x.values + u64(u32(job.input_row * shape.steps + start)) * 64), steps);
+    copy<128, LANES_PER_COLUMN, true>(
+        to, reinterpret_cast<const char*>(x.values + u64(u32(job.input_row * shape.steps + start)) * 64), steps);
   }
 
   template <class E>

@@ -24,11 +24,14 @@ struct Row {
 KERNEL_WITHIN(REGISTERS) decode_gate(const Args a) {
   TeamDot dot(a.shape, a.x, a.gate, a.up);
   const int tiles = a.shape.tiles();
-  const auto before = [&](int tile) { return Row{a.gate.finish(16 * tile + dot.row), a.up.finish(16 * tile + dot.row)}; };
+  const auto before = [&](int tile) {
+    return Row{a.gate.finish(16 * tile + dot.row), a.up.finish(16 * tile + dot.row)};
+  };
   const auto compute = [&](const Job& job, const Job& next, int out_tile, const Row& row) {
     float sums[2];
     dot.reduce(job, next, sums);
-    if (dot.column < job.columns) a.out[16 * out_tile + dot.row] = to_half<true>(gated(row.gate(sums[0]), row.up(sums[1])));
+    if (dot.column < job.columns)
+      a.out[16 * out_tile + dot.row] = to_half<true>(gated(row.gate(sums[0]), row.up(sums[1])));
   };
 
 #if EXPERTS

@@ -22,7 +22,8 @@ KERNEL(THREADS, 1) decode_merge(const Args a) {
   float log_sums[EACH], top = -0x1p127f, total = 0;
   UNROLL for (int i = 0; i < EACH; i++) {
     const int split = i * TEAMS + team;
-    means[i] = split < count ? reinterpret_cast<float4*>(a.partials.means)[(first + split) * (WIDTH / 4) + quad] : float4{};
+    means[i] =
+        split < count ? reinterpret_cast<float4*>(a.partials.means)[(first + split) * (WIDTH / 4) + quad] : float4{};
     log_sums[i] = split < count ? a.partials.log_sums[first + split] : -INF;
   }
   UNROLL for (int i = 0; i < EACH; i++) top = fmaxf(top, log_sums[i]);

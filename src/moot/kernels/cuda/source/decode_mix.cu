@@ -52,7 +52,8 @@ KERNEL_WITHIN(72) decode_mix(const Args a) {
     UNROLL for (int i = 0; i < (COLUMNS > 1 ? 2 : 1); i++) {
       const int column = 2 * (lane_id() % 4) + i, pair = job.row_of(column);
       const float factor = BF16 ? 1 : rsqrtf(a.x.squares[pair * 4 * a.shape.steps]);  // from narrow
-      if (column < job.columns) results[8 * pair + lane_id() / 4] = {even(sums[0][i] * factor), odd(sums[0][2 + i] * factor)};
+      if (column < job.columns)
+        results[8 * pair + lane_id() / 4] = {even(sums[0][i] * factor), odd(sums[0][2 + i] * factor)};
     }
     job = next;
     if (job.columns) even = a.down.finish(16 * job.tile + even_row), odd = a.down.finish(16 * job.tile + even_row + 1);

@@ -25,7 +25,8 @@ struct Groups {
       const int pair = token * TOP_K + min(lane_id(), TOP_K - 1);
       const int expert = router.chosen ? __ldcg(router.experts + pair) : router.choose(token);
       if (lane_id() < TOP_K) expert_of[pair] = expert;
-      if (lane_id() < TOP_K && COLUMNS > 1) atomicOr(reinterpret_cast<u32*>(tokens_of + expert) + token / 32, 1u << token % 32);
+      if (lane_id() < TOP_K && COLUMNS > 1)
+        atomicOr(reinterpret_cast<u32*>(tokens_of + expert) + token / 32, 1u << token % 32);
       visit(token, expert);
     }
     if (threadIdx.x == 0) size = pairs;

@@ -69,7 +69,8 @@ struct Rotary {
 // Norms and rotates the heads of one position.
 class Rotation {
  public:
-  DEVICE Rotation(const Rotary& rotary, int position) : normed(rotary.q_norm), q_eps(rotary.q_eps), k_eps(rotary.k_eps) {
+  DEVICE Rotation(const Rotary& rotary, int position)
+      : normed(rotary.q_norm), q_eps(rotary.q_eps), k_eps(rotary.k_eps) {
     if (normed) q_weight = Head::load(rotary.q_norm), k_weight = Head::load(rotary.k_norm);
     UNROLL for (int n = 0; n < Head::EACH; n++) {
       const float angle = __fmul_rn(position, rotary.inv_freq[min(32 * n + lane_id(), HEAD_DIM / 2 - 1)]);
@@ -92,7 +93,8 @@ class Rotation {
   DEVICE Head apply(Head x, const Head& weight, float eps) const {
     if (normed) {
       float squares = 0;
-      UNROLL for (int n = 0; n < Head::EACH; n++) squares = fmaf(x.low[n], x.low[n], fmaf(x.high[n], x.high[n], squares));
+      UNROLL for (int n = 0; n < Head::EACH; n++)
+        squares = fmaf(x.low[n], x.low[n], fmaf(x.high[n], x.high[n], squares));
       const float factor = inverse_root(fmaf(warp_sum(squares), 1.0f / HEAD_DIM, eps));
       UNROLL for (int n = 0; n < Head::EACH; n++) {
         x.low[n] *= factor * weight.low[n], x.high[n] *= factor * weight.high[n];

@@ -37,7 +37,8 @@ DEVICE void fetch(char* tile, const char* rows, int valid) {
   if (valid >= WARP_KEYS) {
     UNROLL for (int i = 0; i < WARP_KEYS * CHUNKS; i += 32) copy16(place(i), rows + 16 * i);
   } else {
-    NO_UNROLL for (int i = 0; i < WARP_KEYS * CHUNKS; i += 32) copy16_or_zero(place(i), rows + 16 * i, (i + lane_id()) / CHUNKS < valid);
+    NO_UNROLL for (int i = 0; i < WARP_KEYS * CHUNKS; i += 32)
+      copy16_or_zero(place(i), rows + 16 * i, (i + lane_id()) / CHUNKS < valid);
   }
 }
 
@@ -90,7 +91,8 @@ KERNEL(32 * WARPS, 1) prefill_attention(const Args a) {
   int last_page = 0, page = page_of(0);
   const auto fetch_turn = [&](int turn, int stage) {
     if (turn < tiles) fetch(keys_in(stage), rows_in(page), num_keys - first_key(turn));
-    if (turn > 0 && turn <= tiles) fetch(values_in(stage), rows_in(last_page) + PAGE * 2 * WIDTH, num_keys - first_key(turn - 1));
+    if (turn > 0 && turn <= tiles)
+      fetch(values_in(stage), rows_in(last_page) + PAGE * 2 * WIDTH, num_keys - first_key(turn - 1));
     commit_copies();
     last_page = page, page = page_of(turn + 1);
   };
@@ -130,7 +132,8 @@ KERNEL(32 * WARPS, 1) prefill_attention(const Args a) {
       }
     }
     softmax.add(scores[0], a.score_scale);
-    UNROLL for (int i = 0; i < KEYS / 4; i++) weights[i / 4][i % 4] = to_pair<BF16>(scores[0][2 * i], scores[0][2 * i + 1]);
+    UNROLL for (int i = 0; i < KEYS / 4; i++)
+      weights[i / 4][i % 4] = to_pair<BF16>(scores[0][2 * i], scores[0][2 * i + 1]);
     pin(weights);
     if (__ballot_sync(~0u, softmax.decay[0] != 1 || softmax.decay[1] != 1)) {
       UNROLL for (int i = 0; i < WIDTH / 2; i++) out[i] *= softmax.decay[i / 2 % 2];

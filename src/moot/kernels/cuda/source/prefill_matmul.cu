@@ -57,7 +57,8 @@ DEVICE Columns find_columns(const Args& a) {
     }
     if (const u32 beyond = __ballot_sync(~0u, tile < end)) {
       const int lane = __ffs(beyond) - 1, first = __shfl_sync(~0u, tile - (end - tiles), lane) * TOKENS;
-      return {base + lane, first, min(TOKENS, __shfl_sync(~0u, count, lane) - first), a.lists + (base + lane) * a.tokens};
+      return {base + lane, first, min(TOKENS, __shfl_sync(~0u, count, lane) - first),
+              a.lists + (base + lane) * a.tokens};
     }
     tile -= __shfl_sync(~0u, end, 31);
   }

@@ -19,6 +19,7 @@ KERNEL(256, 1) prefill_widen(const Args a) {
       const u32 pair = widen_e4m3(two);
       return to_pair<BF16>(from_float16(pair) * scale, from_float16(pair >> 16) * scale);
     };
-    a.out[u64(blockIdx.x) * CHUNKS + chunk] = {widen(codes.x), widen(codes.x >> 16), widen(codes.y), widen(codes.y >> 16)};
+    a.out[u64(blockIdx.x) * CHUNKS + chunk] = {widen(codes.x), widen(codes.x >> 16), widen(codes.y),
+                                               widen(codes.y >> 16)};
   }
 }

@@ -58,11 +58,14 @@ struct List {
     return key ? from_key(key) : -INF;
   }
 
-  DEVICE u64 sum_from(u32 bound, bool by_mass) const { return block_reduce<false>(own_sum(bound, by_mass, threadIdx.x, RUNS)); }
+  DEVICE u64 sum_from(u32 bound, bool by_mass) const {
+    return block_reduce<false>(own_sum(bound, by_mass, threadIdx.x, RUNS));
+  }
 
   DEVICE u64 own_sum(u32 bound, bool by_mass, int first, int stride) const {
     u64 sum = 0;
-    for (int i = first; i < size; i += stride) sum += to_key(items[i].score) < bound ? 0 : by_mass ? mass(items[i].score) : 1;
+    for (int i = first; i < size; i += stride)
+      sum += to_key(items[i].score) < bound ? 0 : by_mass ? mass(items[i].score) : 1;
     return sum;
   }
 };
@@ -104,7 +107,8 @@ DEVICE int draw(const Args& a, const Settings& s, int slot, float own, float lar
   NO_UNROLL for (int i = threadIdx.x; i < size; i += RUNS) {
     const Candidate item = items[i];
     if (item.score < floor) continue;
-    best = max(best, Candidate{item.score + gumbel(a.keys[slot], a.positions[blockIdx.x], item.token), item.token}.rank());
+    best =
+        max(best, Candidate{item.score + gumbel(a.keys[slot], a.positions[blockIdx.x], item.token), item.token}.rank());
   }
   return Candidate::of_rank(block_reduce<true>(best)).token;
 }

@@ -44,7 +44,8 @@ struct Encoding {
       const uint4 vector = reinterpret_cast<const uint4*>(record)[8 * i + lane_id()];
       words[i] = vector.x, words[i + 1] = vector.y, words[i + 2] = vector.z, words[i + 3] = vector.w;
     }
-    UNROLL for (int i = VECTOR_WORDS; i < Code::BITS; i++) words[i] = reinterpret_cast<const u32*>(record)[32 * i + lane_id()];
+    UNROLL for (int i = VECTOR_WORDS; i < Code::BITS; i++)
+      words[i] = reinterpret_cast<const u32*>(record)[32 * i + lane_id()];
 
     uint2 both = load_scales(record + CODE_BYTES + lane_id() * GROUPS / 4 * 2 * GROUP_BYTES, super);
     constexpr u32 MINUS_ZERO = (0x8000 | Code::ZERO) * 0x10001;
@@ -52,7 +53,8 @@ struct Encoding {
     UNROLL for (int row = 0; row < 2; row++) {
       u32 pairs[8];
       Code::unpack(words, row, pairs);
-      const u32 scale = __byte_perm(both.x, 0, row ? 0x3232 : 0x1010), offset = __byte_perm(both.y, 0, row ? 0x3232 : 0x1010);
+      const u32 scale = __byte_perm(both.x, 0, row ? 0x3232 : 0x1010),
+                offset = __byte_perm(both.y, 0, row ? 0x3232 : 0x1010);
       UNROLL for (int i = 0; i < 8; i++) {
         // Centred first, which is exact, so that the product and the offset are small when they are rounded.
         if (OFFSETS) pairs[i] = pair_fma<BF16>(pairs[i], pair_exp2(0), MINUS_ZERO);
@@ -76,7 +78,8 @@ struct Encoding {
     } else if constexpr (SCALES == E4M3_SCALES) {
       return {pair_mul(widen_e4m3(*reinterpret_cast<const u16*>(group)), pair_exp2(Code::SHIFT - 7))};
     } else {
-      u32 levels = SCALES == OFFSET_LEVELS ? *reinterpret_cast<const u32*>(group) : *reinterpret_cast<const u16*>(group);
+      u32 levels =
+          SCALES == OFFSET_LEVELS ? *reinterpret_cast<const u32*>(group) : *reinterpret_cast<const u16*>(group);
       if (SCALES == OFFSET_NIBBLES) levels = (levels | levels << 12) & 0x0f0f0f0f;
       const uint2 supers = reinterpret_cast<const uint2*>(super)[lane_id() / 4];
       const float2 scale = product(levels, supers.x), offset = product(levels >> 16, supers.y);
@@ -89,7 +92,9 @@ struct Encoding {
   // Two signed bytes times two float16.
   static DEVICE float2 product(u32 levels, u32 supers) {
     // As the low bits of 2^23, which is quicker than a conversion.
-    const auto level = [&](int i) { return __uint_as_float(__byte_perm(levels ^ 0x8080, 0x4b000000, 0x7440 + i)) - 8388736.0f; };
+    const auto level = [&](int i) {
+      return __uint_as_float(__byte_perm(levels ^ 0x8080, 0x4b000000, 0x7440 + i)) - 8388736.0f;
+    };
     return {level(0) * from_float16(supers), level(1) * from_float16(supers >> 16)};
   }
 };
@@ -103,7 +108,11 @@ struct Finish {
 // `tile` and `row` count on through the experts.
 template <class E>
 struct Matrix : Weights {
-  DEVICE const char* record(int tile, int steps, int step) const { return records + u64(u32(tile * steps + step)) * E::BYTES; }
-  DEVICE const char* super(int tile, int steps, int step) const { return supers + u64(u32(tile * ceil_div(steps, 4) + step / 4)) * 64; }
+  DEVICE const char* record(int tile, int steps, int step) const {
+    return records + u64(u32(tile * steps + step)) * E::BYTES;
+  }
+  DEVICE const char* super(int tile, int steps, int step) const {
+    return supers + u64(u32(tile * ceil_div(steps, 4) + step / 4)) * 64;
+  }
   DEVICE Finish finish(int row) const { return {row_scale[row] * E::GAIN, bias ? bias[row] : 0}; }
 };
