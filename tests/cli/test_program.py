@@ -15,7 +15,7 @@ from moot.cli.options import engine_config
 from moot.core.config import EngineConfig
 from moot.core.errors import RequestError
 from tests.api.serving import serving
-from tests.chat.scripted import HELLO, PLAIN_TEMPLATE, TOOLS
+from tests.chat.scripted import DIALECTS, HELLO, PLAIN_TEMPLATE, TOOLS
 from tests.chat.vocabularies import small_vocabulary
 from tests.support.checkpoints import write_checkpoint
 
@@ -70,14 +70,16 @@ def test_choices_and_logprobs(llm):
     assert output.cumulative_logprob == sum(chosen) < 0
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_random_weights_make_a_required_call_that_fits(llm, seed):
-    (result,) = llm.chat(
-        HELLO, tools=[TOOLS["set_level"]], tool_choice="required", parallel_tool_calls=False, seed=seed
-    )
-    (call,) = result.outputs[0].tool_calls
-    jsonschema.validate(call.arguments, TOOLS["set_level"]["function"]["parameters"])
-    assert (result.outputs[0].text, result.outputs[0].finish_reason) == ("", "tool_calls")
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_random_weights_make_a_required_call_that_fits(model, dialect):
+    options = {"tokenizer": small_vocabulary(), "chat_template": PLAIN_TEMPLATE, "tool_call_parser": dialect}
+    call_once = {"tools": [TOOLS["set_level"]], "tool_choice": "required", "parallel_tool_calls": False}
+    with moot.LLM(model, device="cpu", threads=1, **options) as llm:
+        (result,) = llm.chat(HELLO, **call_once, seed=0, n=5, thinking_token_budget=20)
+    for output in result.outputs:
+        assert (output.text, output.finish_reason) == ("", "tool_calls")
+        (call,) = output.tool_calls
+        jsonschema.validate(call.arguments, TOOLS["set_level"]["function"]["parameters"])
 
 
 def test_a_second_turn_hits_the_prefix_cache(llm):
