@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from moot.bench.rows import Row
+from moot.core.config import pages_for
 from moot.core.errors import EngineError
 from moot.core.request import Output, Request
 from moot.core.sampling import SamplingParams
 from moot.engine import Engine
-from moot.scheduler.sequence import pages_for
 
 
 class LocalEngine:

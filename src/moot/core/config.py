@@ -20,6 +20,10 @@ def isq_name(spelling: str) -> str:
     return re.sub(r"^(q\d)_?k(_?[sml])?$", r"\1k", spelling.lower()).replace("mxfp4_moe", "mxfp4")
 
 
+def pages_for(num_tokens: int) -> int:
+    return -(-num_tokens // PAGE_TOKENS)
+
+
 def option(default: Any, text: str, respell: Callable[[str], str] = str) -> Any:
     """A dataclass field whose help text the command line shows. `respell` gives a choice its usual name."""
     return field(default=default, metadata={"help": text, "respell": respell})

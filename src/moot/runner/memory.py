@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from moot.core.config import PAGE_TOKENS, EngineConfig
+from moot.core.config import PAGE_TOKENS, EngineConfig, pages_for
 from moot.core.errors import ConfigError, OutOfMemoryError
 from moot.core.plan import MAX_GENERATED_ROWS
 from moot.kernels.base import Kernels
@@ -61,7 +61,7 @@ def plan_memory(config: EngineConfig, model: Model, kernels: Kernels, spare_byte
     if config.kv_cache_memory_bytes is None:
         cache_bytes = int(room * CPU_CACHE_SHARE) if device_type == "cpu" else room
         # Beyond every slot's full context, and as much again for idle prefixes, more is of no use.
-        num_pages = min(cache_bytes // page_bytes, 2 * config.max_num_seqs * -(-context // PAGE_TOKENS))
+        num_pages = min(cache_bytes // page_bytes, 2 * config.max_num_seqs * pages_for(context))
     elif config.kv_cache_memory_bytes <= room:
         num_pages = config.kv_cache_memory_bytes // page_bytes
     else:

@@ -7,7 +7,7 @@ from hashlib import blake2b
 import torch
 from torch import Tensor
 
-from moot.core.config import PAGE_TOKENS
+from moot.core.config import pages_for
 from moot.core.plan import Admission, PageGrant
 from moot.core.sampling import SamplingParams
 from moot.kernels.records import Batch, Role, SamplerState, Setting, Span
@@ -41,7 +41,7 @@ class Slots:
         self._settings: list[tuple[float, ...] | None] = [None] * num_slots
         with device:
             self.token_table = torch.zeros(num_slots, max_model_len, dtype=torch.int32)
-            self.page_table = torch.zeros(num_slots, -(-max_model_len // PAGE_TOKENS), dtype=torch.int32)
+            self.page_table = torch.zeros(num_slots, pages_for(max_model_len), dtype=torch.int32)
             self.sampler = SamplerState(
                 settings=torch.zeros(num_slots, len(Setting), dtype=torch.float32),
                 keys=torch.zeros(num_slots, dtype=torch.int64),

@@ -13,6 +13,7 @@ from moot.core.request import Request
 from moot.kernels.base import Kernels
 from moot.kernels.records import Activations, Batch, Role, Span
 from moot.models.base import Model
+from moot.quant.encoding import ceil_div
 from moot.runner.graphs import GraphedPass, Pass
 from moot.runner.logprobs import PendingLogprobs
 from moot.runner.memory import MemoryPlan
@@ -169,7 +170,7 @@ class Runner:
     def _upload_masks(self, masks: list[bytes | None]) -> Tensor | None:
         if all(mask is None for mask in masks):
             return None
-        width = -(-self._model.vocab_size // 8)
+        width = ceil_div(self._model.vocab_size, 8)
         rows = (b"\xff" * width if mask is None else mask[:width].ljust(width, b"\0") for mask in masks)
         return upload(bytearray().join(rows), torch.uint8, self._kernels.device).view(len(masks), width)
 

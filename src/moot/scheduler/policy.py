@@ -2,10 +2,10 @@
 
 from collections import deque
 
-from moot.core.config import PAGE_TOKENS
+from moot.core.config import PAGE_TOKENS, pages_for
 from moot.core.plan import MAX_GENERATED_ROWS, Admission, PageGrant, StepPlan, Work
 from moot.scheduler.pages import PagePool
-from moot.scheduler.sequence import Sequence, pages_for
+from moot.scheduler.sequence import Sequence
 
 FULL_CHUNK_DEPTH = 12288
 """Past this position a chunk's time is mostly attention, so it shrinks while others wait for tokens."""

@@ -8,10 +8,6 @@ from moot.core.config import PAGE_TOKENS
 from moot.core.request import Request
 
 
-def pages_for(num_tokens: int) -> int:
-    return -(-num_tokens // PAGE_TOKENS)
-
-
 def _prefix_digests(prompt: "array[int]") -> list[bytes]:
     """For each full page, a digest of all the tokens up to its end."""
     chain, digests = hashlib.sha256(), []

@@ -26,6 +26,7 @@ from moot.kernels.records import (
     Update,
 )
 from moot.quant import QuantTensor
+from moot.quant.encoding import ceil_div
 
 __all__ = ["CpuKernels", "InstructionSet", "available_cores", "instruction_sets"]
 
@@ -153,7 +154,7 @@ class CpuKernels(Kernels):
     def sample(self, logits: Tensor, state: SamplerState, batch: Batch, masks: Tensor | None) -> Tensor:
         rows, vocab = logits.shape
         assert rows == batch.slots.numel() and state.seen.shape[1] == state.bias.shape[1] == vocab
-        assert masks is None or masks.shape == (rows, -(-vocab // 8))
+        assert masks is None or masks.shape == (rows, ceil_div(vocab, 8))
         picks = torch.empty(rows, dtype=int32)
         self._native.moot_sample(
             self._pool, _batch(batch), _address(logits), vocab, _address(state.settings),

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from moot.core.config import PAGE_TOKENS
+from moot.core.config import PAGE_TOKENS, pages_for
 from moot.kernels.records import AttentionSpec, Batch, KVCache, Norm
 
 
@@ -33,7 +33,7 @@ def store(qkv: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch) -> Non
 
 def _load(cache: KVCache, pages: Tensor, length: int) -> Tensor:
     """One sequence's keys and values: [2, kv_heads, length, head_dim]."""
-    pages = pages[: -(-length // PAGE_TOKENS)]
+    pages = pages[: pages_for(length)]
     kv = cache.data[pages].float()
     if cache.scales is not None:
         kv = kv * cache.scales[pages][..., None]
