@@ -245,6 +245,22 @@ def test_a_waiting_prompt_is_not_matched_again_at_every_step(monkeypatch):
     assert policy.plan().admissions
 
 
+def test_a_preempted_request_returns_only_with_the_token_that_was_in_flight():
+    """The newer one holds a page for drafts, so there is room for it again as soon as it has given way."""
+    policy = scheduler(pages=3, drafting=Drafting(Speculation("mtp"), on_gpu=True))
+    policy.drafting.costs = (0, 0)
+    older, newer = sequence([1] * 15, max_tokens=4), sequence([2] * 14, max_tokens=9)
+    policy.add(older)
+    policy.add(newer)
+    policy.plan()
+    for token in (7, 8):  # each is recorded after the next step is planned
+        assert not policy.plan().admissions
+        older.tokens.append(token)
+        newer.tokens.append(token)
+    assert policy.num_preemptions == 1
+    assert [list(each.tokens) for each in policy.plan().admissions] == [[2] * 14 + [7, 8]]
+
+
 def test_a_window_frees_its_pages_and_resumes_where_it_still_has_them():
     policy, prompt = scheduler(pages=999, chunk=64, window=32, window_pages=12), list(range(4000))
     assert [cached_tokens(policy, each) for each in (prompt, [*prompt, 1], prompt[:2000])] == [0, 4000, 0]
