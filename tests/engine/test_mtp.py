@@ -82,9 +82,9 @@ def test_a_trained_head_is_on_by_default_and_mostly_right(trained, device):
 def test_the_head_keeps_its_cache_through_chunks_and_accepted_drafts(trained, monkeypatch):
     (model, folder), draft, calls = trained, Sampler.draft, []
 
-    def spy(self, logits, rows):
-        calls.append((int(rows[1, 0]), logits[0].clone()))
-        draft(self, logits, rows)
+    def spy(self, logits, batch):
+        calls.append((int(batch.positions[0]), logits[0].clone()))
+        draft(self, logits, batch)
 
     monkeypatch.setattr(Sampler, "draft", spy)
     prompt = torch.randint(SYMBOLS, (30,), generator=torch.Generator().manual_seed(0)).tolist()

@@ -48,11 +48,20 @@ def expected_drafts(oracle, tokens):
 
 def drafts(model, tokens):
     batch, head = prompt_batch(tokens[:-2]), model.predictor
-    hidden = model.forward(batch, [new_cache(spec, batch) for spec in model.cache_specs]).values()
-    for following in tokens[1:-1], tokens[2:]:
+    stream = model.forward(batch, [new_cache(spec, batch) for spec in model.cache_specs]).stream
+
+    def follow(stream, piece, cache):
+        """The last row alone, and then them all."""
+        rows = torch.arange(len(stream))
+        last = head.follow(stream.clone(), piece, cache, rows[-1:])
+        whole = head.follow(stream, piece, cache, rows)
+        torch.testing.assert_close(last.stream, whole.stream[-1:], rtol=0, atol=2e-4)
+        return whole
+
+    for following, forward in (tokens[1:-1], follow), (tokens[2:], head.extend):
         cache = new_cache(head.cache_spec, batch)
-        states = [head.forward(hidden[piece.positions], piece, cache) for piece in in_pieces(following)]
-        hidden = torch.cat([state.values() for state in states])
+        states = [forward(stream[piece.positions], piece, cache) for piece in in_pieces(following)]
+        stream = torch.cat([state.stream for state in states])
         yield torch.cat([head.logits(state.normed) for state in states])
 
 
@@ -117,5 +126,5 @@ def test_drafts_read_a_cheaper_copy_of_a_large_head(monkeypatch, name):
     assert model.head.weight.encoding.is_plain and model.predictor.head.weight.encoding == NVFP4
     assert copied.stored_bytes == shared.stored_bytes
     assert copied.weight_bytes < shared.weight_bytes + model.predictor.head.nbytes
-    assert model.predictor.join[0].weight.encoding.bits == 8
+    assert model.predictor.join.weight.encoding.bits == 8
     assert 0 < (next(drafts(load(case_folder(name)), tokens)) - exact).norm() / exact.norm() < 0.12

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from moot.core.config import PAGE_TOKENS
 from moot.kernels.records import Activations, Batch, Cache, Matrix, Role, Routing, SamplerState, Update
-from moot.kernels.specs import AttentionSpec, CacheSpec, DeltaSpec, LatentSpec, Norm, RouterSpec
+from moot.kernels.specs import AttentionSpec, CacheSpec, DeltaSpec, JoinSpec, LatentSpec, Norm, RouterSpec
 from moot.quant import QuantTensor
 
 
@@ -84,6 +84,19 @@ class Kernels(ABC):
         counted in `state.seen`. Only a slot with neither bias nor penalty may have several rows.
         `masks` is uint8 [T, ceil(vocab / 8)], a set bit
         for each allowed token.
+        """
+
+    @abstractmethod
+    def join(self, table: Matrix, batch: Batch, residual: Tensor, spec: JoinSpec) -> Activations:
+        """The tokens' rows of `table` beside `residual`, which is then zero, for an MTP head to start on."""
+
+    @abstractmethod
+    def accept(self, batch: Batch, tokens: Tensor, runs: Tensor, count: int) -> Tensor:
+        """Find where S sequences go on, once `sample` has overwritten their drafts.
+
+        `tokens` is what each row held before. `runs` is int32 [2, S]: the row before a sequence's drafts, and
+        the last of them. The result is int32 [2 + count, S]: the row before the first wrong draft, or else
+        the last; its slot; and the `count` positions after it.
         """
 
     def prepare(self, rehearse: Callable[[], None]) -> None:  # noqa: B027

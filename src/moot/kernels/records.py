@@ -82,7 +82,10 @@ class Activations:
     """Set if the norm is deferred: [T, parts] sums to what `values` must yet be divided by, squared."""
 
     def __getitem__(self, rows: Tensor | slice) -> "Activations":
-        return Activations(self.values[rows], self.role, None if self.squares is None else self.squares[rows])
+        def take(whole: Tensor) -> Tensor:  # subscripting would first widen the index, in another kernel
+            return whole[rows] if isinstance(rows, slice) else whole.index_select(0, rows)
+
+        return Activations(take(self.values), self.role, None if self.squares is None else take(self.squares))
 
 
 @dataclass(frozen=True)

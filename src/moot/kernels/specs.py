@@ -14,6 +14,15 @@ class Norm:
 
 
 @dataclass(frozen=True)
+class JoinSpec:
+    """An MTP head's input: `embedding_norm(embedding)`, then `hidden_norm(final_norm(residual))`."""
+
+    embedding_norm: Norm
+    final_norm: Norm
+    hidden_norm: Norm
+
+
+@dataclass(frozen=True)
 class RouterSpec:
     top_k: int
     renormalize: bool

@@ -5,36 +5,40 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
-from torch.nn.functional import rms_norm
 
 from moot.kernels.records import Activations, Batch, Cache
-from moot.kernels.specs import CacheSpec, Norm
+from moot.kernels.specs import CacheSpec
 from moot.parallel.group import Group
 
 
 @dataclass(frozen=True)
 class Hidden:
-    """The hidden states after the final norm."""
+    """What a pass ends in."""
 
     normed: Activations
-    """For the head."""
+    """After the final norm, for the head."""
     stream: Tensor
-    norm: Norm
-
-    def values(self) -> Tensor:
-        """The same in float32, for a predictor."""
-        return rms_norm(self.stream, self.stream.shape[1:], self.norm.weight, self.norm.eps)
+    """Before it, for a predictor."""
 
 
 class Predictor(Protocol):
-    """A multi-token prediction (MTP) head. It only drafts, so its arithmetic need not be invariant."""
+    """A multi-token prediction (MTP) head. It only drafts, so its arithmetic need not be invariant.
+
+    It takes a `Hidden.stream`, which it overwrites, and the token after each position, which is what
+    `batch.token_table` must hold for that position. Its own states predict the token after that.
+    """
 
     cache_spec: CacheSpec
     group: Group
 
-    def forward(self, previous: Tensor, batch: Batch, cache: Cache) -> Hidden:
-        """From the `Hidden.values` at each position and the token after it, which is what
-        `batch.token_table` holds for that position, to the states that predict the token after that."""
+    def absorb(self, stream: Tensor, batch: Batch, cache: Cache) -> None:
+        """Only fill the cache, from the model's stream."""
+
+    def follow(self, stream: Tensor, batch: Batch, cache: Cache, rows: Tensor) -> Hidden:
+        """The same, and give the states of `rows`."""
+
+    def extend(self, stream: Tensor, batch: Batch, cache: Cache) -> Hidden:
+        """From its own stream, for a further draft."""
 
     def logits(self, hidden: Activations) -> Tensor:
         """As the model's, from a head that may be a cheaper copy."""

@@ -52,19 +52,9 @@ class Stream:
             self.residual, normed = self.group.sum(self.residual), None
         return normed or self.kernels.add_norm(self.residual, None, norm, role)
 
-    def through(
-        self,
-        layers: Sequence[Layer],
-        caches: Sequence[Cache],
-        norm: Norm,
-        batch: Batch,
-        updates: Sequence[Update] = (),
-    ) -> Hidden:
-        for layer, cache in zip(layers, caches, strict=True):
-            updates = layer.attention(self.add_norm(updates, layer.attention_norm, batch.role), cache, batch)
-            updates = layer.mlp(self.add_norm(updates, layer.mlp_norm, batch.role), batch)
-        normed = self.add_norm(updates, norm, batch.role)
-        return Hidden(normed, self.residual, norm)
+    def end(self, updates: Sequence[Update], norm: Norm, role: Role) -> Hidden:
+        normed = self.add_norm(updates, norm, role)
+        return Hidden(normed, self.residual)
 
 
 def norm_eps(config: Config) -> float:
@@ -144,7 +134,13 @@ class Decoder:
         else:
             residual = self.norm.weight.new_empty(len(batch.slots), self.hidden_size)
         stream = Stream(self.kernels, self.group, residual, self.residual_scale)
-        return stream.through(self.layers, caches, self.norm, batch)
+        updates: list[Update] = []
+        for layer, cache in zip(self.layers, caches, strict=True):
+            updates = layer.attention(
+                stream.add_norm(updates, layer.attention_norm, batch.role), cache, batch
+            )
+            updates = layer.mlp(stream.add_norm(updates, layer.mlp_norm, batch.role), batch)
+        return stream.end(updates, self.norm, batch.role)
 
     def logits(self, hidden: Activations) -> Tensor:
         ours = self.kernels.project(hidden, [self.head], self.logit_scale)

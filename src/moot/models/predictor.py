@@ -6,12 +6,11 @@ It is `norm(layer(join(embedding_norm(embed(next token)), hidden_norm(hidden sta
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
-from moot.checkpoint import views
 from moot.core.errors import CheckpointError, ConfigError
 from moot.kernels.records import Activations, Batch, Cache, Matrix, Update
+from moot.kernels.specs import JoinSpec
 from moot.layers.base import FeedForward, Mixer
 from moot.layers.weights import Weights
 from moot.models.base import Hidden
@@ -72,25 +71,43 @@ class Predictor:
     ) -> None:
         self.kernels, self.embedding, hidden = model.kernels, model.embedding, model.hidden_size
         self.group, self.vocab_size = model.group, model.vocab_size
-        self.norms = [model.load_norm(weights, name) for name in (names.embedding_norm, names.hidden_norm)]
-        halves = views.column_halves(weights.find(names.join, (hidden, 2 * hidden), Use.ATTENTION))
-        self.join = [weights.pack([half], Use.ATTENTION) for half in halves if self.embedding]
+        first, second = (model.load_norm(weights, name) for name in (names.embedding_norm, names.hidden_norm))
+        join = weights.find(names.join, (hidden, 2 * hidden), Use.ATTENTION)
+        self.join = weights.pack([join], Use.ATTENTION) if self.embedding else None
         self.layer = model.load_layer(weights, names.layer, *blocks(names.layer))
         self.norm = model.load_norm(weights, names.norm)
+        self.after_model = JoinSpec(first, model.norm, second)
+        self.after_itself = JoinSpec(first, self.norm, second)
         self.head = _draft_head(model, weights)
         self.cache_spec = self.layer.attention.spec
 
-    def forward(self, previous: Tensor, batch: Batch, cache: Cache) -> Hidden:
-        kernels, joined = self.kernels, []
-        if self.embedding:  # on rank 0
-            token = kernels.embed(self.embedding, batch, 1.0)
-            for values, norm, half in zip((token, previous), self.norms, self.join, strict=True):
-                joined.append(Update(kernels.add_norm(values, None, norm, batch.role), half))
-        stream = Stream(kernels, self.group, torch.zeros_like(previous))
-        return stream.through([self.layer], [cache], self.norm, batch, joined)
+    def absorb(self, stream: Tensor, batch: Batch, cache: Cache) -> None:
+        self._attend(stream, self.after_model, batch, cache)
+
+    def follow(self, stream: Tensor, batch: Batch, cache: Cache, rows: Tensor) -> Hidden:
+        stream, updates = self._attend(stream, self.after_model, batch, cache)
+        kept = [replace(update, x=update.x[rows]) for update in updates]
+        return self._finish(stream.index_select(0, rows), kept, batch)
+
+    def extend(self, stream: Tensor, batch: Batch, cache: Cache) -> Hidden:
+        return self._finish(*self._attend(stream, self.after_itself, batch, cache), batch)
 
     def logits(self, hidden: Activations) -> Tensor:
         return self.group.side_by_side(self.kernels.project(hidden, [self.head]), self.vocab_size)
+
+    def _attend(
+        self, residual: Tensor, spec: JoinSpec, batch: Batch, cache: Cache
+    ) -> tuple[Tensor, list[Update]]:
+        stream, joined = Stream(self.kernels, self.group, residual), []
+        if self.embedding and self.join:  # on rank 0
+            joined.append(Update(self.kernels.join(self.embedding, batch, residual, spec), self.join))
+        x = stream.add_norm(joined, self.layer.attention_norm, batch.role)
+        return stream.residual, self.layer.attention(x, cache, batch)
+
+    def _finish(self, residual: Tensor, updates: list[Update], batch: Batch) -> Hidden:
+        stream = Stream(self.kernels, self.group, residual)
+        x = stream.add_norm(updates, self.layer.mlp_norm, batch.role)
+        return stream.end(self.layer.mlp(x, batch), self.norm, batch.role)
 
 
 def _is_large(model: Decoder) -> bool:

@@ -10,7 +10,13 @@ from torch import Tensor
 from moot.kernels.base import Kernels
 from moot.kernels.cpu import CpuKernels
 
+MAX_GRAPHS = 128
+"""Then the least recently used goes. A model has 64, but a drafter one for each number of rows, of requests
+and of drafts, which makes thousands."""
+
 Result = TypeVar("Result")
+_Graph = tuple[list[Tensor], Result, Callable[[], None]]
+"""Its inputs, its result, and what replays it."""
 
 
 class _CudaRecorder:
@@ -32,12 +38,13 @@ class Graphs(Generic[Result]):
 
     Each is recorded at first use, since rows of padding would read experts too. The graphs share their
     memory, so a result is good only until the next call. The CPU cannot record what `uses_torch`.
+    An input may be `Slots.staged`.
     """
 
     def __init__(self, kernels: Kernels, run: Callable[..., Result], *, uses_torch: bool = False) -> None:
         self._kernels, self._run = kernels, run
         self._record: Callable[[Callable[[], Result]], tuple[Result, Callable[[], None]]] | None = None
-        self._graphs: dict[tuple[int, ...], tuple[list[Tensor], Result, Callable[[], None]]] = {}
+        self._graphs: dict[tuple[int, ...], _Graph[Result]] = {}
         if isinstance(kernels, CpuKernels):
             self._record = None if uses_torch else kernels.record
         elif kernels.recordable:
@@ -45,12 +52,27 @@ class Graphs(Generic[Result]):
 
     def __call__(self, inputs: Sequence[Tensor], *sizes: int) -> Result:
         if self._record is None or not self._kernels.recordable:
-            return self._run(*inputs, *sizes)
-        if (key := (*(size for each in inputs for size in each.shape), *sizes)) not in self._graphs:
-            fixed = [torch.empty_like(each) for each in inputs]
-            self._graphs[key] = fixed, *self._record(partial(self._run, *fixed, *sizes))
-        fixed, result, replay = self._graphs[key]
+            return self._run(*(each.to(self._kernels.device, non_blocking=True) for each in inputs), *sizes)
+        fixed, result, replay = self._graph(inputs, sizes)
         for place, each in zip(fixed, inputs, strict=True):
-            place.copy_(each)
+            place.copy_(each, non_blocking=True)
         replay()
         return result
+
+    @torch.inference_mode()
+    def reserve(self, inputs: Sequence[Tensor], *sizes: int) -> None:
+        """Record the largest call first, so that the rest fit in its memory. A GPU's pool never shrinks, and
+        would otherwise gain new blocks with every call that is the largest so far."""
+        if isinstance(self._record, _CudaRecorder):
+            self._graph(inputs, sizes)
+
+    def _graph(self, inputs: Sequence[Tensor], sizes: Sequence[int]) -> _Graph[Result]:
+        assert self._record is not None
+        key = (*(size for each in inputs for size in each.shape), *sizes)
+        if (graph := self._graphs.pop(key, None)) is None:
+            fixed = [torch.empty_like(each, device=self._kernels.device) for each in inputs]
+            graph = fixed, *self._record(partial(self._run, *fixed, *sizes))
+        self._graphs[key] = graph
+        if len(self._graphs) > MAX_GRAPHS:
+            del self._graphs[next(iter(self._graphs))]
+        return graph

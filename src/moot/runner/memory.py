@@ -10,6 +10,7 @@ from moot.core.plan import MAX_GENERATED_ROWS, Pools, Table, window_claim
 from moot.kernels.base import Kernels
 from moot.kernels.specs import AttentionSpec, CacheSpec, DeltaSpec
 from moot.models.base import Model
+from moot.runner.graphs import MAX_GRAPHS
 
 DEFAULT_CHUNK_TOKENS = {"cuda": 8192, "cpu": 256}
 ACTIVATION_BYTES = {"cuda": 3, "cpu": 4}
@@ -23,6 +24,11 @@ SNAPSHOTS_PER_SLOT = 8
 
 def gib(num_bytes: float) -> str:
     return f"{num_bytes / 2**30:.2f} GiB"
+
+
+def most_drafting(config: EngineConfig) -> int:
+    """Requests in one pass that an MTP head drafts for. Each must have room for two rows in the next."""
+    return min(config.max_num_seqs, MAX_GENERATED_ROWS // 2)
 
 
 def _pool_of(spec: CacheSpec) -> Table:
@@ -127,6 +133,9 @@ class Planner:
         # For each slot, biases and counts; for each row, logits of two steps and the sampler's scratch.
         vocabularies = (2 + (rows_per_slot > 1)) * slots + 4 * rows + MAX_GENERATED_ROWS
         tables = 5 * self.context * slots
+        if model.predictor and self._device_type == "cuda":  # its graphs have their own logits, and inputs
+            vocabularies += 3 * most_drafting(self._config)
+            tables += MAX_GRAPHS * 4 * MAX_GENERATED_ROWS * model.hidden_size
         values = model.floats_per_token * (self._chunk_tokens + MAX_GENERATED_ROWS)
         return 4 * model.vocab_size * vocabularies + tables + ACTIVATION_BYTES[self._device_type] * values
 

@@ -12,7 +12,7 @@ from moot.core.plan import Admission
 from moot.core.request import Request
 from moot.core.sampling import SamplingParams
 from moot.kernels.base import Kernels
-from moot.kernels.records import Role, SamplerState, Setting
+from moot.kernels.records import Batch, Role, SamplerState, Setting
 from moot.quant.encoding import ceil_div
 from moot.runner.slots import Slots, upload
 
@@ -74,9 +74,9 @@ class Sampler:
         batch = self._slots.batch(Role.GENERATED, rows)
         return self._kernels.sample(logits, self._state, batch, self._upload_masks(masks))
 
-    def draft(self, logits: Tensor, rows: Tensor) -> None:
+    def draft(self, logits: Tensor, batch: Batch) -> None:
         """With the filters and the very noise of the draw that it guesses, but without bias or penalties."""
-        self._kernels.sample(logits, self._draft_state, self._slots.batch(Role.GENERATED, rows), None)
+        self._kernels.sample(logits, self._draft_state, batch, None)
 
     def _upload_masks(self, masks: Sequence[bytes | None]) -> Tensor | None:
         if all(mask is None for mask in masks):

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -10,13 +11,27 @@ from moot.core.config import pages_for
 from moot.core.plan import PageGrant, Pools, Table
 from moot.kernels.records import Batch, Leg, Role, Span
 
+Values: TypeAlias = "array[int] | array[float] | bytearray"
 
-def upload(
-    values: "array[int] | array[float] | bytearray", dtype: torch.dtype, device: torch.device
-) -> Tensor:
-    """Copy to the device without waiting for the work that is queued there."""
+
+def _staged(values: Values, dtype: torch.dtype, device: torch.device) -> Tensor:
     host = torch.frombuffer(values, dtype=dtype)
-    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
+    return host.pin_memory() if device.type == "cuda" else host
+
+
+def upload(values: Values, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Copy to the device without waiting for the work that is queued there."""
+    return _staged(values, dtype, device).to(device, non_blocking=True)
+
+
+def row_numbers(spans: Sequence[Span]) -> "array[int]":
+    """Each row's slot, then each row's position."""
+    values = array("i")
+    for span in spans:
+        values += array("i", [span.slot]) * span.length
+    for span in spans:
+        values.extend(range(span.position, span.position + span.length))
+    return values
 
 
 class Slots:
@@ -38,14 +53,18 @@ class Slots:
     def integers(self, values: Sequence[int]) -> Tensor:
         return upload(array("i", values), torch.int32, self.device)
 
+    def staged(self, values: Sequence[int]) -> Tensor:
+        """The same, still on the host, for whoever has a place for them on the device."""
+        return _staged(array("i", values), torch.int32, self.device)
+
     def rows(self, spans: Sequence[Span]) -> Tensor:
-        """int32 [2, T]: each row's slot, then its position."""
-        values = array("i")
-        for span in spans:
-            values += array("i", [span.slot]) * span.length
-        for span in spans:
-            values.extend(range(span.position, span.position + span.length))
-        return upload(values, torch.int32, self.device).view(2, -1)
+        """int32 [2, T]: slots and positions."""
+        return self.integers(row_numbers(spans)).view(2, -1)
+
+    def tokens(self, spans: Sequence[Span]) -> Tensor:
+        """A copy of each row's."""
+        table = self.token_table
+        return torch.cat([table[span.slot, span.position : span.position + span.length] for span in spans])
 
     def batch(self, role: Role, rows: Tensor, spans: Sequence[Span] = (), legs: Sequence[Leg] = ()) -> Batch:
         pages, windows, cells = self._tables["pages"], self._tables.get("windows"), self._tables.get("cells")

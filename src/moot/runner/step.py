@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from moot.core.config import EngineConfig
@@ -13,7 +14,7 @@ from moot.models.base import Hidden, Model
 from moot.runner.draws import Readout, Step
 from moot.runner.graphs import Graphs
 from moot.runner.logprobs import PendingLogprobs
-from moot.runner.memory import MemoryPlan
+from moot.runner.memory import MemoryPlan, most_drafting
 from moot.runner.passes import in_passes, legs_of, spans_of
 from moot.runner.predictor import Drafter
 from moot.runner.sampler import Sampler
@@ -33,6 +34,10 @@ class Runner:
             self._drafter = Drafter(head, cache, kernels, self._slots, self._sampler)
         kernels.prepare(lambda: self._rehearse(memory))
         self._graphs = Graphs(kernels, self._generated_pass)
+        self._graphs.reserve([self._slots.rows([Span(0, 0, 0, MAX_GENERATED_ROWS)])])
+        if self._drafter:
+            stream = torch.empty(MAX_GENERATED_ROWS, model.hidden_size, device=kernels.device)
+            self._drafter.reserve(stream, most_drafting(config))
         self.expert_use = ExpertUse()
         self.on_routes: Callable[[Sequence[Tensor]], None] = self.expert_use.note
         """Shown each layer's choice of experts after a pass over generated tokens."""
@@ -51,23 +56,25 @@ class Runner:
                 self._slots.write(work.slot, work.position + work.length, work.drafts)
 
         step = Step(self._sampler, self._slots)
-        for works in in_passes(plan.generated, lambda work: work.num_rows):
+        passes = in_passes(plan.generated, lambda work: work.num_rows)
+        for works in passes:
             spans = spans_of(works)
             rows = self._slots.rows(spans)
             hidden, batch = self._graphs([rows])
             self.on_routes(batch.routes)
             drafted = self._drafter or any(work.drafts for work in works)
-            tokens = self._slots.token_table[rows[0], rows[1]] if drafted else None
+            tokens = self._slots.tokens(spans) if drafted else None
             self._read_out(step, works, spans, rows, hidden.normed, tokens)
             if self._drafter and tokens is not None:
-                step.sequels.append(partial(self._drafter.follow, works, spans, hidden.values(), tokens))
+                stream = hidden.stream if works is passes[-1] else hidden.stream.clone()
+                step.sequels.append(partial(self._drafter.follow, works, spans, stream, tokens))
         if plan.prompts:
             spans = spans_of(plan.prompts)
             rows = self._slots.rows(spans)
             hidden, batch = self._prompt_pass(rows, spans, legs_of(plan.prompts, spans))
             self._read_out(step, plan.prompts, spans, rows, hidden.normed, None)
             if self._drafter:
-                step.sequels.append(partial(self._drafter.follow_prompts, hidden.values(), batch))
+                step.sequels.append(partial(self._drafter.follow_prompts, hidden.stream, batch))
         return step
 
     def close(self) -> None:
@@ -132,6 +139,6 @@ class Runner:
                 else:
                     hidden, batch = self._generated_pass(rows)
                 if self._drafter:
-                    self._drafter.rehearse(hidden.values(), batch, rows)
+                    self._drafter.rehearse(hidden.stream, batch)
                 if count <= MAX_GENERATED_ROWS:
                     self._sampler.draw(self._model.logits(hidden.normed), rows, [])

@@ -1,4 +1,7 @@
-"""The operations in C, on the packed weights. Each allocates its result here and makes one native call."""
+"""The operations in C, on the packed weights. Each allocates its result here and makes one native call.
+
+`join` and `accept` are too small to gain by that, and are the reference's.
+"""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -7,6 +10,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, float32, int32
+from torch.nn.functional import pad
 
 from moot.core.errors import CheckpointError, ConfigError
 from moot.kernels.base import Kernels
@@ -18,7 +22,8 @@ from moot.kernels.cpu.library import InstructionSet, address, instruction_sets, 
 from moot.kernels.cpu.packing import Packer, PanelMatrix, padded
 from moot.kernels.limits import check_delta, check_latent
 from moot.kernels.records import Activations, Batch, Cache, Matrix, Role, Routing, SamplerState, Update
-from moot.kernels.specs import AttentionSpec, CacheSpec, DeltaSpec, LatentSpec, Norm, RouterSpec
+from moot.kernels.reference import drafting
+from moot.kernels.specs import AttentionSpec, CacheSpec, DeltaSpec, JoinSpec, LatentSpec, Norm, RouterSpec
 from moot.quant import QuantTensor
 from moot.quant.encoding import ceil_div
 
@@ -176,6 +181,13 @@ class CpuKernels(Kernels):
             self._pool, native_batch(batch), address(logits), vocab, slots, allowed, picks.data_ptr()
         )
         return picks
+
+    def join(self, table: Matrix, batch: Batch, residual: Tensor, spec: JoinSpec) -> Activations:
+        joined = drafting.join(self.embed(table, batch, 1.0), residual, spec)
+        return Activations(pad(joined, (0, -joined.shape[1] % library.COLUMN_STEP)), batch.role)
+
+    def accept(self, batch: Batch, tokens: Tensor, runs: Tensor, count: int) -> Tensor:
+        return drafting.accept(batch, tokens, runs, count)
 
     def record(self, run: Callable[[], Result]) -> tuple[Result, recording.Replay]:
         """Note the operations that `run` calls, without running them. Between them it may only take views."""

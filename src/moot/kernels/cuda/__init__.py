@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from moot.kernels.base import Kernels
-from moot.kernels.cuda import attention, decode, delta, latent, prefill, sampling
+from moot.kernels.cuda import attention, decode, delta, latent, lookup, prefill, sampling
 from moot.kernels.cuda.packing import BAND_ROWS, STEP_COLUMNS, pack, tiled
 from moot.kernels.cuda.product import Factor, Product
 from moot.kernels.cuda.routing import CudaRouting, held, is_partial, route
 from moot.kernels.cuda.target import Launch, Machine, Program
 from moot.kernels.records import Activations, Batch, Cache, Matrix, Role, Routing, SamplerState, Update
-from moot.kernels.specs import AttentionSpec, DeltaSpec, LatentSpec, Norm, RouterSpec
+from moot.kernels.specs import AttentionSpec, DeltaSpec, JoinSpec, LatentSpec, Norm, RouterSpec
 from moot.quant import QuantTensor
 from moot.quant.encoding import ceil_div
 
@@ -35,16 +35,7 @@ class CudaKernels(Kernels):
         return pack(weight, bias, self.dtype)
 
     def embed(self, table: Matrix, batch: Batch, scale: float) -> Tensor:
-        table, tokens = tiled(table), batch.token_table
-        assert table.order is None, "no format reorders an embedding's columns"
-        residual = tokens.new_empty(len(batch.slots), table.shape[1], dtype=torch.float32)
-        program = Program.of("embed", BF16=self._bf16, FIRST=table.tiling.encoding)
-        self._machine.run(
-            Launch(program, (len(residual), ceil_div(table.tiling.steps, 8)), warps=8),
-            *table.pointers,
-            *(tokens, batch.slots, batch.positions, residual, tokens.stride(0), table.shape[1], float(scale)),
-        )
-        return residual
+        return lookup.embed(self._machine, self.dtype, tiled(table), batch, scale)
 
     def add_norm(self, residual: Tensor, update: Update | None, norm: Norm, role: Role) -> Activations:
         tokens, width = residual.shape
@@ -122,6 +113,13 @@ class CudaKernels(Kernels):
 
     def sample(self, logits: Tensor, state: SamplerState, batch: Batch, masks: Tensor | None) -> Tensor:
         return sampling.sample(self._machine, logits, state, batch, masks)
+
+    def join(self, table: Matrix, batch: Batch, residual: Tensor, spec: JoinSpec) -> Activations:
+        joined = lookup.join(self._machine, self.dtype, tiled(table), batch, residual, spec)
+        return Activations(joined, batch.role)
+
+    def accept(self, batch: Batch, tokens: Tensor, runs: Tensor, count: int) -> Tensor:
+        return lookup.accept(self._machine, batch, tokens, runs, count)
 
     def _product(
         self,

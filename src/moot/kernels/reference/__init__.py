@@ -8,10 +8,10 @@ from torch import Tensor
 
 from moot.kernels.base import Kernels
 from moot.kernels.records import Activations, Batch, Cache, Matrix, Role, Routing, SamplerState, Update
-from moot.kernels.reference import attention, delta, sampling
+from moot.kernels.reference import attention, delta, drafting, sampling
 from moot.kernels.reference.attention import rms_norm
 from moot.kernels.reference.routing import route
-from moot.kernels.specs import AttentionSpec, DeltaSpec, LatentSpec, Norm, RouterSpec
+from moot.kernels.specs import AttentionSpec, DeltaSpec, JoinSpec, LatentSpec, Norm, RouterSpec
 from moot.quant import QuantTensor
 
 
@@ -94,3 +94,9 @@ class ReferenceKernels(Kernels):
 
     def sample(self, logits: Tensor, state: SamplerState, batch: Batch, masks: Tensor | None) -> Tensor:
         return sampling.sample(logits, state, batch, masks)
+
+    def join(self, table: Matrix, batch: Batch, residual: Tensor, spec: JoinSpec) -> Activations:
+        return Activations(drafting.join(self.embed(table, batch, 1.0), residual, spec), batch.role)
+
+    def accept(self, batch: Batch, tokens: Tensor, runs: Tensor, count: int) -> Tensor:
+        return drafting.accept(batch, tokens, runs, count)

@@ -1,0 +1,24 @@
+"""What lies between a step's draws and an MTP head's layer."""
+
+import torch
+from torch import Tensor
+
+from moot.kernels.records import Batch
+from moot.kernels.reference.attention import rms_norm
+from moot.kernels.specs import JoinSpec
+
+
+def join(embedded: Tensor, residual: Tensor, spec: JoinSpec) -> Tensor:
+    hidden = rms_norm(residual, spec.final_norm)
+    residual.zero_()
+    return torch.cat([rms_norm(embedded, spec.embedding_norm), rms_norm(hidden, spec.hidden_norm)], 1)
+
+
+def accept(batch: Batch, tokens: Tensor, runs: Tensor, count: int) -> Tensor:
+    right, columns = (batch.token_table[batch.slots, batch.positions] == tokens).tolist(), []
+    for row, last in runs.T.tolist():
+        while row < last and right[row + 1]:
+            row += 1
+        slot, position = int(batch.slots[row]), int(batch.positions[row])
+        columns.append([row, slot, *range(position + 1, position + 1 + count)])
+    return runs.new_tensor(columns).T.contiguous()
