@@ -22,7 +22,7 @@ class JoinSpec:
     hidden_norm: Norm
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class RouterSpec:
     top_k: int
     renormalize: bool
@@ -46,7 +46,7 @@ class RouterSpec:
         return self.top_k + self.shared
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class AttentionSpec:
     """Causal grouped-query attention. Its input has each query head, then the keys, then the values."""
 

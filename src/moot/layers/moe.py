@@ -57,7 +57,7 @@ class Moe:
         if self.experts.held:
             routing = replace(routing, held=self.experts.held)
         if self.router.shape[0] > 1:
-            batch.routes.append(routing.experts[:, : self.spec.top_k])
+            batch.routes.append(routing.experts[:, :-1] if self.spec.shared else routing.experts)
         hidden = self.kernels.gate(x, self.experts.gate, self.experts.up, routing, self.limit)
         return [Update(hidden, self.experts.down, routing)]
 

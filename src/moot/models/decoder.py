@@ -47,7 +47,8 @@ class Stream:
             self.residual.zero_()
         normed = None
         for update in updates:
-            normed = self.kernels.add_norm(self.residual, replace(update, scale=self.scale), norm, role)
+            scaled = update if self.scale == 1 else replace(update, scale=self.scale)
+            normed = self.kernels.add_norm(self.residual, scaled, norm, role)
         if self.group.size > 1:
             self.residual, normed = self.group.sum(self.residual), None
         return normed or self.kernels.add_norm(self.residual, None, norm, role)

@@ -1,6 +1,7 @@
 """The operations on an NVIDIA GPU. source/ holds the kernels; the modules here size and launch them."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -14,7 +15,6 @@ from moot.kernels.cuda.target import Launch, Machine, Program
 from moot.kernels.records import Activations, Batch, Cache, Matrix, Role, Routing, SamplerState, Update
 from moot.kernels.specs import AttentionSpec, DeltaSpec, JoinSpec, LatentSpec, Norm, RouterSpec
 from moot.quant import QuantTensor
-from moot.quant.encoding import ceil_div
 
 
 class CudaKernels(Kernels):
@@ -39,7 +39,7 @@ class CudaKernels(Kernels):
 
     def add_norm(self, residual: Tensor, update: Update | None, norm: Norm, role: Role) -> Activations:
         tokens, width = residual.shape
-        padded = STEP_COLUMNS * ceil_div(width, STEP_COLUMNS)
+        padded = width + -width % STEP_COLUMNS
         outputs, routing, scale = None, None, 1.0  # of experts, for the norm kernel to add
         if update is not None:
             product, scale = self._product(update.x, [update.matrix], update.routing), float(update.scale)
@@ -53,19 +53,16 @@ class CudaKernels(Kernels):
                 outputs = residual.new_empty(routing.weights.numel(), padded, dtype=torch.bfloat16)
                 prefill.multiply(self._machine, "EXPERT", product, outputs)
         out = residual.new_empty(tokens, padded, dtype=self.dtype)
-        top_k, weighed = (routing.spec.choices, int(routing.spec.weighs_input)) if routing else (0, 0)
-        program = Program.of(
-            "rms_norm", BF16=self._bf16, TOP_K=top_k, WEIGHS_INPUT=weighed, PARTIAL=is_partial(routing)
-        )
+        choices = (routing.experts, routing.weights) if routing else (None, None)
         self._machine.run(
-            Launch(program, (tokens, 1), warps=8),
-            *(residual, outputs, *((routing.experts, routing.weights) if routing else (None, None))),
-            *(norm.weight, out, *held(routing), width, role is Role.PROMPT, scale, float(norm.eps)),
+            _plan_norm(self._bf16, routing.spec if routing else None, is_partial(routing), tokens),
+            *(residual, outputs, *choices, norm.weight, out, *held(routing)),
+            *(width, role is Role.PROMPT, scale, float(norm.eps)),
         )
         return Activations(out, role)
 
     def project(self, x: Activations, matrices: Sequence[Matrix], scale: float = 1.0) -> Tensor:
-        out = x.values.new_empty(x.values.shape[0], sum(m.shape[0] for m in matrices), dtype=torch.float32)
+        out = x.values.new_empty(x.values.shape[0], sum([m.shape[0] for m in matrices]), dtype=torch.float32)
         start = 0
         for matrix in matrices:
             product, columns = self._product(x, [matrix]), out[:, start:] if start else out
@@ -130,7 +127,8 @@ class CudaKernels(Kernels):
         limit: float | None = None,
     ) -> Product:
         assert routing is None or isinstance(routing, CudaRouting)
-        return Product(x, tuple(map(tiled, matrices)), routing, factor, limit).reordered(self._machine)
+        product = Product(x, tuple(map(tiled, matrices)), routing, factor, limit)
+        return product if product.matrices[0].order is None else product.reordered(self._machine)
 
     def _gated(self, product: Product) -> Tensor:
         rows = product.routing.experts.numel() if product.routing else product.tokens
@@ -142,3 +140,10 @@ class CudaKernels(Kernels):
         else:
             prefill.multiply(self._machine, "GATE", product, out)
         return out
+
+
+@lru_cache(1024)
+def _plan_norm(bf16: int, router: RouterSpec | None, partial: int, tokens: int) -> Launch:
+    top_k, weighed = (router.choices, int(router.weighs_input)) if router else (0, 0)
+    program = Program.of("rms_norm", BF16=bf16, TOP_K=top_k, WEIGHS_INPUT=weighed, PARTIAL=partial)
+    return Launch(program, (tokens, 1), warps=8)

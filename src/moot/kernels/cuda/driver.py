@@ -16,7 +16,7 @@ OLDEST_ARCH = 70
 
 
 def checked(result: tuple[Any, ...]) -> Any:
-    if result[0] != cu.CUresult.CUDA_SUCCESS:
+    if result[0]:  # success is 0
         raise RuntimeError(f"the CUDA driver reports {result[0].name}")
     return result[-1]
 
@@ -40,7 +40,8 @@ class _Function:
         self.layout = struct.Struct(struct_format(arguments))
         assert self.layout.size == checked(cu.cuFuncGetParamInfo(self.handle, 0)), f"wrong Args for {name}"
         self.buffer = ctypes.create_string_buffer(self.layout.size)
-        self.parameters = ctypes.c_void_p(ctypes.addressof(self.buffer))
+        self._parameters = ctypes.c_void_p(ctypes.addressof(self.buffer))
+        self.address = ctypes.addressof(self._parameters)
 
         attribute = cu.CUfunction_attribute
         static = checked(cu.cuFuncGetAttribute(attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, self.handle))
@@ -82,12 +83,12 @@ class Gpu(Machine):
         return self._binaries[program]
 
     def _launch(self, launch: Launch, arguments: Sequence[Argument]) -> None:
-        program, config = launch.program, self._config
+        (program, grid, warps, shared_bytes), config = launch, self._config
         if (function := self._functions.get(program)) is None:
             function = _Function(self.build(program), program.name, arguments, self.target)
             self._functions[program] = function
         function.layout.pack_into(function.buffer, 0, *struct_values(arguments))
-        config.gridDimX, config.gridDimY = launch.grid
-        config.blockDimX, config.sharedMemBytes = 32 * launch.warps, launch.shared_bytes
+        config.gridDimX, config.gridDimY = grid
+        config.blockDimX, config.sharedMemBytes = 32 * warps, shared_bytes
         config.hStream = torch._C._cuda_getCurrentRawStream(self._index)  # a tenth of the public call's cost
-        checked(cu.cuLaunchKernelEx(config, function.handle, ctypes.addressof(function.parameters), 0))
+        checked(cu.cuLaunchKernelEx(config, function.handle, function.address, 0))

@@ -44,4 +44,4 @@ def _embedding(table: TiledMatrix, batch: Batch) -> tuple[Argument, ...]:
     """As `Embedding` in embed.cuh."""
     assert table.order is None, "no format reorders an embedding's columns"
     tokens = batch.token_table
-    return *table.pointers, tokens, batch.slots, batch.positions, tokens.stride(0), table.shape[1]
+    return table.pointers, tokens, batch.slots, batch.positions, tokens.stride(0), table.shape[1]

@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 from moot.core.errors import CheckpointError
 from moot.kernels.cuda.codes import tile_codes, unpacker
 from moot.kernels.cuda.scales import convert_scales, within_float16
+from moot.kernels.cuda.target import packed
 from moot.kernels.records import Matrix
 from moot.quant import QuantTensor
 from moot.quant.encoding import ceil_div
@@ -47,8 +48,9 @@ class Tiling(NamedTuple):
 @dataclass(frozen=True)
 class TiledMatrix(Matrix):
     tiling: Tiling
-    pointers: tuple[Tensor, Tensor | None, Tensor, Tensor | None]
-    """As `Weights` in weights.cuh."""
+    parts: tuple[Tensor, Tensor | None, Tensor, Tensor | None]
+    pointers: bytes
+    """To those, as `Weights` in weights.cuh."""
     order: Tensor | None
     order_digest: bytes | None
     """The same for matrices that can share a reordered input."""
@@ -61,8 +63,8 @@ def tiled(matrix: Matrix) -> TiledMatrix:
 
 def new_inputs(like: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
     """Room for what a matmul takes, with a row for each of `like`'s. The padding to whole steps is zero."""
-    make = like.new_zeros if columns % STEP_COLUMNS else like.new_empty
-    return make(like.shape[0], STEP_COLUMNS * ceil_div(columns, STEP_COLUMNS), dtype=dtype)
+    spare = -columns % STEP_COLUMNS
+    return (like.new_zeros if spare else like.new_empty)(like.shape[0], columns + spare, dtype=dtype)
 
 
 def pack(weight: QuantTensor, bias: Tensor | None, dtype: torch.dtype) -> TiledMatrix:
@@ -105,7 +107,7 @@ def pack(weight: QuantTensor, bias: Tensor | None, dtype: torch.dtype) -> TiledM
         interleave(scales.supers, ceil_div(steps, SUPER_STEPS), 1).contiguous() if scales.supers else None
     )
 
-    pointers = (
+    parts = (
         records,
         supers,
         pad(scales.rows, (0, spare_rows)),
@@ -115,9 +117,10 @@ def pack(weight: QuantTensor, bias: Tensor | None, dtype: torch.dtype) -> TiledM
     decoder = f"Encoding<{code.name}, {scales.groups}, {scales.form}>"
     return TiledMatrix(
         weight.shape,
-        sum(part.nbytes for part in (*pointers, order) if part is not None),
+        sum(part.nbytes for part in (*parts, order) if part is not None),
         Tiling(decoder, records.shape[-1] + (0 if supers is None else supers.shape[-1]), rows, steps),
-        pointers,
+        parts,
+        packed(*parts),
         order,
         None if order is None else hashlib.sha256(order.cpu().numpy().tobytes()).digest(),
     )

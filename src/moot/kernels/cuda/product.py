@@ -1,5 +1,6 @@
 """A matmul's operands, and the part of them that its program is compiled for."""
 
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 import torch
@@ -11,6 +12,8 @@ from moot.kernels.records import Activations, Role
 
 Factor = Literal["BOTH", "GATE_ONLY", "UP_ONLY"]
 """As in gated.cuh."""
+
+_PLAIN, _TILING = Rule(), attrgetter("tiling")
 
 
 class Variant(NamedTuple):
@@ -55,27 +58,23 @@ class Product(NamedTuple):
 
     @property
     def variant(self) -> Variant:
-        values, tilings = self.x.values, tuple(matrix.tiling for matrix in self.matrices)
-        rule, bf16 = self.routing.rule if self.routing else Rule(), values.dtype == torch.bfloat16
-        pairs_per_input = self.tokens * rule.TOP_K // values.shape[0]
-        modes = (self.factor, self.limit is not None, self.follows)
-        return Variant(tilings, bf16, rule, is_partial(self.routing), pairs_per_input, *modes)
+        x, matrices, routing, factor, limit, follows = self
+        tilings, bf16 = tuple(map(_TILING, matrices)), x.values.dtype is torch.bfloat16
+        rule, pairs_per_input = _PLAIN, 1
+        if routing:
+            rule, pairs_per_input = routing.rule, routing.experts.numel() // x.values.shape[0]
+        partial, limited = is_partial(routing), limit is not None
+        return Variant(tilings, bf16, rule, partial, pairs_per_input, factor, limited, follows)
 
     @property
     def operands(self) -> list[Argument]:
         """The fields with which every matmul's `Args` begins."""
-        return [
-            *(field for matrix in self.matrices for field in matrix.pointers),
-            self.x.values,
-            self.x.squares,
-        ]
+        return [*(matrix.pointers for matrix in self.matrices), self.x.values, self.x.squares]
 
     def reordered(self, machine: Machine) -> "Product":
-        """With `x` gathered into the matrices' column order, if they have one."""
-        x, order, routing = self.x, self.matrices[0].order, self.routing
-        if order is None:
-            return self
-        variant = self.variant
+        """With `x` gathered into the matrices' column order."""
+        x, order, routing, variant = self.x, self.matrices[0].order, self.routing, self.variant
+        assert order is not None
         out = x.values.new_empty(self.tokens * variant.top_k, x.values.shape[1])
         # Under float16, `squares` is what keeps the values in range, so it stays with them.
         applied, kept = (x.squares, None) if variant.bf16 else (None, x.squares)

@@ -1,6 +1,8 @@
 """Launches the choice of experts."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -32,6 +34,7 @@ class Rule(NamedTuple):
     WEIGHS_INPUT: int = 0
 
     @classmethod
+    @lru_cache(1024)
     def of(cls, spec: RouterSpec, experts: int) -> "Rule":
         if max(spec.choices, spec.groups) > 32:
             raise CheckpointError(
@@ -78,7 +81,7 @@ def route(machine: Machine, logits: Tensor, spec: RouterSpec, role: Role) -> Cud
     experts, weights = logits.new_empty(tokens, top_k, dtype=torch.int32), logits.new_empty(tokens, top_k)
     counts = lists = None
     if role is Role.PROMPT:
-        counts, lists = experts.new_zeros(num_experts, COUNT_STRIDE), experts.new_empty(num_experts, tokens)
+        counts, lists = next(_counters(machine, num_experts)), experts.new_empty(num_experts, tokens)
     chosen = role is Role.PROMPT or tokens > MAX_SELF_ROUTED
     routing = CudaRouting(experts, weights, spec, Rule.of(spec, num_experts), logits, chosen, counts, lists)
     if chosen:
@@ -86,7 +89,18 @@ def route(machine: Machine, logits: Tensor, spec: RouterSpec, role: Role) -> Cud
     return routing
 
 
+@cache
+def _counters(machine: Machine, experts: int) -> Iterator[Tensor]:
+    """Zeroed in bulk, since a fill in each layer would break the chain of dependent launches."""
+    while True:
+        yield from torch.zeros(64, experts, COUNT_STRIDE, dtype=torch.int32, device=machine.device)
+
+
 def _choose(machine: Machine, routing: CudaRouting) -> None:
-    tokens, program = len(routing.experts), Program.of("route", BF16=0, **routing.rule._asdict())
-    launch = Launch(program, (ceil_div(tokens, 4), 1), warps=4)
-    machine.run(launch, *routing.router, routing.counts, routing.lists, tokens)
+    tokens = routing.experts.shape[0]
+    machine.run(_plan(routing.rule, tokens), *routing.router, routing.counts, routing.lists, tokens)
+
+
+@lru_cache(256)
+def _plan(rule: Rule, tokens: int) -> Launch:
+    return Launch(Program.of("route", BF16=0, **rule._asdict()), (ceil_div(tokens, 4), 1), warps=4)

@@ -1,16 +1,19 @@
 """A card as the kernels see it, and one launch on it."""
 
+import struct
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-Argument = Tensor | int | float | None
-"""A field of a kernel's `Args`: a pointer, an int, a float or a null pointer."""
+Argument = Tensor | int | float | bytes | None
+"""A field of a kernel's `Args`: a pointer, an int, a float, some that are `packed`, or a null pointer."""
 
 
 class Target(NamedTuple):
@@ -36,13 +39,15 @@ class Target(NamedTuple):
         return (self.shared_bytes + 1024) // blocks_per_sm - 1024
 
 
-class Program(NamedTuple):
-    """The kernel of source/<name>.cu, with its compile-time constants."""
+@dataclass(frozen=True, eq=False)
+class Program:
+    """The kernel of source/<name>.cu, with its compile-time constants. `of` makes only one of each."""
 
     name: str
     defines: tuple[tuple[str, int | str], ...]
 
     @classmethod
+    @cache
     def of(cls, name: str, **defines: int | str) -> "Program":
         return cls(name, tuple(defines.items()))
 
@@ -64,11 +69,18 @@ class Launch(NamedTuple):
 
 def struct_format(arguments: Sequence[Argument]) -> str:
     """The layout of the `Args` that has these fields, for the `struct` module."""
-    return "".join({int: "i", bool: "i", float: "f"}.get(type(value), "P") for value in arguments) + "0P"
+    codes = {int: "i", bool: "i", float: "f"}
+    fields = (f"0P{len(each)}s" if type(each) is bytes else codes.get(type(each), "P") for each in arguments)
+    return "".join(fields) + "0P"
 
 
 def struct_values(arguments: Sequence[Argument]) -> list[object]:
     return [value.data_ptr() if type(value) is Tensor else value or 0 for value in arguments]
+
+
+def packed(*fields: Argument) -> bytes:
+    """A struct that holds a pointer, to pass again and again. Whoever keeps it must keep its tensors."""
+    return struct.pack(struct_format(fields), *struct_values(fields))
 
 
 class Machine(ABC):
