@@ -8,7 +8,7 @@ import torch
 from moot.kernels.cuda import CudaKernels
 from moot.kernels.cuda.target import Machine
 from moot.kernels.records import Activations, Leg, Role, SamplerState, Update
-from moot.kernels.specs import CacheSpec, DeltaSpec, LatentSpec, Norm, RouterSpec
+from moot.kernels.specs import CacheSpec, DeltaSpec, JoinSpec, LatentSpec, Norm, RouterSpec
 from tests.kernels.harness import attention_spec, make_batch, pack, random_weight
 from tests.kernels.mixers import delta_inputs, delta_spec
 
@@ -75,7 +75,9 @@ def launches_of(name, target, dtype):
     for role, tokens in PASSES:
         batch = make_batch(role, [(0, 0, tokens)], table, table)
         batch = replace(batch, cell_table=table, legs=[Leg(0, tokens, None, 0)])
-        stream = kernels.embed(replace(matrix(64, hidden), order=None), batch, 1)
+        embedding = replace(matrix(64, hidden), order=None)
+        stream = kernels.embed(embedding, batch, 1)
+        kernels.join(embedding, batch, stream, JoinSpec(norm, norm, norm))
         x = kernels.add_norm(stream, None, norm, role)
         kernels.project(x, [matrix(12288, hidden), matrix(64, hidden, encoding="bf16")])
         for spec in layer.mixers:

@@ -65,14 +65,6 @@ def row_halves(stored: Stored) -> list[Stored]:
     return [cut(stored, (*experts, half, columns)) for half in _halves(rows)]
 
 
-def column_halves(stored: Stored) -> list[Stored]:
-    """A projection of two inputs side by side, as a projection of each."""
-    *others, columns = whole(stored.shape)
-    if len(columns) // 2 % stored.column_block:
-        stored = widened(stored)
-    return [cut(stored, (*others, half)) for half in _halves(columns)]
-
-
 def alternate_rows(stored: Stored) -> list[Stored]:
     """Two projections whose rows take turns, with their biases. Reading one leaves its box for the other."""
     *experts, rows, columns = stored.shape

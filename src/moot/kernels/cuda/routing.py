@@ -1,6 +1,5 @@
 """Launches the choice of experts."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import NamedTuple
@@ -81,7 +80,7 @@ def route(machine: Machine, logits: Tensor, spec: RouterSpec, role: Role) -> Cud
     experts, weights = logits.new_empty(tokens, top_k, dtype=torch.int32), logits.new_empty(tokens, top_k)
     counts = lists = None
     if role is Role.PROMPT:
-        counts, lists = next(_counters(machine, num_experts)), experts.new_empty(num_experts, tokens)
+        counts, lists = _counters(machine, num_experts), experts.new_empty(num_experts, tokens)
     chosen = role is Role.PROMPT or tokens > MAX_SELF_ROUTED
     routing = CudaRouting(experts, weights, spec, Rule.of(spec, num_experts), logits, chosen, counts, lists)
     if chosen:
@@ -89,11 +88,16 @@ def route(machine: Machine, logits: Tensor, spec: RouterSpec, role: Role) -> Cud
     return routing
 
 
-@cache
-def _counters(machine: Machine, experts: int) -> Iterator[Tensor]:
+def _counters(machine: Machine, experts: int) -> Tensor:
     """Zeroed in bulk, since a fill in each layer would break the chain of dependent launches."""
-    while True:
-        yield from torch.zeros(64, experts, COUNT_STRIDE, dtype=torch.int32, device=machine.device)
+    if not (spare := _spare_counters(machine, experts)):
+        spare += torch.zeros(64, experts, COUNT_STRIDE, dtype=torch.int32, device=machine.device).unbind()
+    return spare.pop()
+
+
+@cache
+def _spare_counters(machine: Machine, experts: int) -> list[Tensor]:
+    return []
 
 
 def _choose(machine: Machine, routing: CudaRouting) -> None:

@@ -44,7 +44,8 @@ KERNEL(THREADS, 1) draft_join(const Args a) {
     normalise(x, width, a.embedding_norm);
   } else {
     float* residual = a.residual + token * width;
-    for (int column = threadIdx.x; column < width; column += THREADS) x[column] = residual[column], residual[column] = 0;
+    for (int column = threadIdx.x; column < width; column += THREADS)
+      x[column] = residual[column], residual[column] = 0;
     normalise(x, width, a.final_norm);
     normalise(x, width, a.hidden_norm);
   }
