@@ -28,6 +28,7 @@ GENERATIONS = {
 }
 """A card of each, with the model that it takes its programs from first."""
 MOST_STATIC_BYTES = 48 << 10
+ONLY_FOR_HOPPER, NOT_FOR_HOPPER = {"prefill_matmul_fed.cu", "prefill_attention_fed.cu"}, {"prefill_matmul.cu"}
 
 
 def by_file(launches):
@@ -45,6 +46,8 @@ def test_every_kernel_compiles(arch):
         for name in (*LAYERS, GENERATIONS[arch]):
             files |= by_file(launches_of(name, target, dtype))
     for file in SOURCE.glob("*.cu"):  # those outside a layer have no constants of their own
+        if file.name in (NOT_FOR_HOPPER if arch == 90 else ONLY_FOR_HOPPER):
+            continue
         program = Program.of(file.stem, BF16=int(target.has_bfloat16))
         files.setdefault(file.name, [Launch(program, (1, 1), warps=8)])
     for *_, largest in files.values():

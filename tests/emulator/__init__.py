@@ -1,6 +1,6 @@
 """Runs the CUDA kernels' own source on the CPU, so that their logic is tested where there is no GPU.
 
-It runs the code of sm_86, or of sm_70. Hopper's wgmma, dependent launch and timing need the real card.
+It runs the code of sm_86, sm_90 or sm_70. Dependent launch and timing need the real card.
 """
 
 import ctypes
@@ -31,7 +31,7 @@ extern "C" void entry(const Args* args) { KERNEL(*args); }
 
 
 def _build(text: str, *options: str) -> Path:
-    key = f"{text} {options} {(HERE / 'ptx.cuh').read_text()}"
+    key = f"{text} {options} {[header.read_text() for header in sorted(HERE.glob('*.cuh'))]}"
     path = STORE / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.so"
     if not path.exists():
         STORE.mkdir(exist_ok=True)
@@ -68,7 +68,7 @@ class Emulator(Machine):
     def __init__(self, num_sms: int = 4, arch: int = 86) -> None:
         if not shutil.which("c++"):
             pytest.skip("the CUDA emulator needs a C++ compiler")
-        self.target = Target(arch, num_sms, shared_bytes=99 << 10)
+        self.target = Target(arch, num_sms, shared_bytes=(227 if arch == 90 else 99) << 10)
         self._runtime, self._libraries = _runtime(), {}
 
     def build(self, program):

@@ -42,6 +42,10 @@ char* shared_memory();
 void copy16_or_zero(void* to, const void* from, bool copy);
 void commit_copies();
 void await_all_but(int pending);
+void open_barrier(u64* barrier, int count);
+void arrive_if(bool arrive, u64* barrier);
+void arrive_after_copies(u64* barrier);
+void await_phase(u64* barrier, int parity);
 void emulate_mma(bool bf, float* c, const u32* a, u32 b0, u32 b1);
 u16 narrow(float x, bool bf);
 float widen(u16 bits, bool bf);
@@ -54,6 +58,7 @@ template <class T> T max(T a, T b) { return a < b ? b : a; }
 inline float max(float a, float b) { return fmaxf(a, b); }
 template <class T> T __ldcg(const T* pointer) { return *pointer; }
 template <class T> T atomicAdd(T* to, T x) { return (*to += x) - x; }
+inline u32 atomicInc(u32* at, u32 last) { const u32 old = *at; return *at = old < last ? old + 1 : 0, old; }
 inline void atomicOr(u32* to, u32 x) { *to |= x; }
 inline void __threadfence() {}
 inline int __popc(u32 x) { return __builtin_popcount(x); }
@@ -97,18 +102,30 @@ inline u32 reduce_max(u32 x) {
 
 inline void wait_for_previous_kernel() {}
 inline void fence_async_units() {}
+template <int COUNT> void shed_registers() {}
+template <int COUNT> void claim_registers() {}
+inline void add_to_memory(float* to, float x) { *to += x; }
+inline void add_to_memory(float2* to, float2 x) { to->x += x.x, to->y += x.y; }
 inline void release_next_kernel() {}
 template <int THREADS> void team_barrier(int team) { meet(team + 1, THREADS); }
 template <bool SHARED> void copy16_if(bool copy, void* to, const void* from) { if (copy) copy16_or_zero(to, from, true); }
 inline void copy16(void* to, const void* from) { copy16_or_zero(to, from, true); }
+inline bool is_elected() { return threadIdx.x % 32 == 0; }
+inline void copy_bulk(char* to, const char* from, int bytes, u64*) { for (int at = 0; at < bytes; at += 16) copy16(to + at, from + at); }
 template <int PENDING> void await_copies() { await_all_but(PENDING); }
 
 template <bool BF> u32 to_pair(float low, float high) { return narrow(low, BF) | u32(narrow(high, BF)) << 16; }
+inline u32 twice(u32 pair, bool high) { return u16(pair >> 16 * high) * 0x10001u; }
 inline float from_float16(u16 bits) { return widen(bits, false); }
 
 template <bool BF> u32 pair_fma(u32 a, u32 b, u32 c) {
   const auto half = [&](int at) { return fmaf(widen(a >> at, BF), widen(b >> at, BF), widen(c >> at, BF)); };
   return to_pair<BF>(half(0), half(16));
+}
+
+inline u32 convert_e4m3_pair(u16 codes) {
+  const auto half = [](u32 code) { return (code & 127) == 127 ? __builtin_nanf("") : widen((code & 128) << 8 | (code & 127) << 7, false) * 256; };
+  return to_pair<false>(half(codes & 255), half(codes >> 8));
 }
 
 #if ARCH >= 75

@@ -13,16 +13,18 @@ Dim threadIdx, blockIdx, blockDim, gridDim;
 
 namespace {
 constexpr int MAX_THREADS = 1024, STACK_BYTES = 64 << 10, SHARED_BYTES = 256 << 10;
-enum State { RUNNING, AT_WARP_BARRIER, AT_BLOCK_BARRIER, DONE };
+enum State { RUNNING, AT_WARP_BARRIER, AT_BLOCK_BARRIER, AT_PHASE, DONE };
 enum Status { OK, DEADLOCK, SHARED_OVERRUN, MISALIGNED };
 
 using Place = void* [5];  // for the compiler's own jumps, which are several times quicker than the library's
 struct Copy { void* to; const void* from; int commit; };
+struct Phased { u16 count, missing, parity; };
 struct Thread {
   Place resume;
   bool started;
   State state;
   int exchanges, commits, barrier, expected;
+  const Phased* phased;  // whose phase must differ from `expected`
   std::vector<Copy> copies;
 } threads[MAX_THREADS];
 
@@ -79,11 +81,16 @@ void run_block(int shared_bytes) {
   for (bool alive = true; alive && !status;) {
     for (u32 first = 0; first < blockDim.x; first += 32) run_warp(first);
     int waiting[16] = {}, running = 0;
-    for (u32 i = 0; i < blockDim.x; i++) if (threads[i].state != DONE) waiting[threads[i].barrier]++, running++;
+    for (u32 i = 0; i < blockDim.x; i++) {
+      running += threads[i].state != DONE;
+      if (threads[i].state == AT_BLOCK_BARRIER) waiting[threads[i].barrier]++;
+    }
     bool moved = false;
     for (u32 i = 0; i < blockDim.x; i++) {
       Thread& thread = threads[i];
-      if (thread.state == DONE || waiting[thread.barrier] != (thread.barrier ? thread.expected : running)) continue;
+      if (thread.state == DONE) continue;
+      if (thread.state == AT_PHASE ? thread.phased->parity == thread.expected
+                                   : waiting[thread.barrier] != (thread.barrier ? thread.expected : running)) continue;
       thread.state = RUNNING, moved = true;
     }
     if (waiting[0] == running) last_votes = votes, votes = 0;
@@ -130,6 +137,20 @@ void await_all_but(int pending) {
     copy->from ? memcpy(copy->to, copy->from, 16) : memset(copy->to, 0, 16);
   }
   self.copies.erase(self.copies.begin(), copy);
+}
+
+void open_barrier(u64* barrier, int count) { *reinterpret_cast<Phased*>(barrier) = {u16(count), u16(count), 0}; }
+
+void arrive_if(bool arrive, u64* barrier) {
+  Phased& phased = *reinterpret_cast<Phased*>(barrier);
+  if (arrive && --phased.missing == 0) phased.missing = phased.count, phased.parity ^= 1;
+}
+
+void arrive_after_copies(u64* barrier) { commit_copies(), await_all_but(0), arrive_if(true, barrier); }
+
+void await_phase(u64* barrier, int parity) {
+  threads[threadIdx.x].phased = reinterpret_cast<Phased*>(barrier), threads[threadIdx.x].expected = parity;
+  pause_as(AT_PHASE);
 }
 
 u16 narrow(float x, bool bf) {

@@ -1,7 +1,7 @@
 """Launches attention: split over the context for generated tokens, tiled for prompts."""
 
 import math
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from moot.core.config import PAGE_TOKENS
 from moot.core.errors import CheckpointError
 from moot.kernels.cuda.packing import new_inputs
-from moot.kernels.cuda.target import Argument, Launch, Machine, Program, Target
+from moot.kernels.cuda.target import Argument, Launch, Machine, Program, Target, packed
 from moot.kernels.records import Batch, Cache, Role, Span
 from moot.kernels.specs import AttentionSpec
 from moot.quant.encoding import ceil_div
@@ -43,10 +43,11 @@ class Heads(NamedTuple):
     GROWTH_PERIOD: int
 
     @classmethod
-    def of(cls, spec: AttentionSpec, kv: Cache, dtype: torch.dtype) -> "Heads":
+    @lru_cache(1024)
+    def of(cls, spec: AttentionSpec, fp8: bool, dtype: torch.dtype) -> "Heads":
         constants = (
-            *(dtype == torch.bfloat16, kv.scales is not None),
-            *(spec.num_heads, spec.num_kv_heads, spec.head_dim, kv.data.shape[-1]),
+            *(dtype == torch.bfloat16, fp8),
+            *(spec.num_heads, spec.num_kv_heads, spec.head_dim, padded_head_dim(spec.head_dim)),
             *(len(spec.inv_freq), spec.paired_rope, spec.gated, spec.sinks is not None),
             *(spec.window or 0, spec.aligned_window, spec.query_growth[1] if spec.query_growth else 0),
         )
@@ -69,13 +70,11 @@ class Attention:
         """Room for one layer of one sequence's FP8 pages in 16 bits. It is kept, since it is large."""
 
     def __call__(self, qkv: Tensor, spec: AttentionSpec, kv: Cache, batch: Batch) -> Tensor:
-        machine, rows, heads = self._machine, qkv.shape[0], Heads.of(spec, kv, self._dtype)
+        machine, rows = self._machine, qkv.shape[0]
+        heads = Heads.of(spec, kv.scales is not None, self._dtype)
         out = new_inputs(qkv, spec.num_heads * spec.head_dim, self._dtype)
-        q, k = spec.q_norm, spec.k_norm
-        norms = (q.weight, k.weight, float(q.eps), float(k.eps)) if q and k else (None, None, 0.0, 0.0)
-        growth_rate = float(spec.query_growth[0]) if spec.query_growth else 0.0
         inputs: tuple[Argument, ...] = (
-            *(qkv, spec.inv_freq, *norms, float(spec.rope_amplitude), growth_rate, kv.data, kv.scales),
+            *(qkv, _rotary(spec), kv.data, kv.scales),
             *(batch.slots, batch.positions, batch.page_table, batch.page_table.stride(0), rows),
         )
         score_scale = spec.softmax_scale / math.log(2)
@@ -90,16 +89,16 @@ class Attention:
             return out
 
         queries = out.new_empty(rows, heads.HEADS, heads.WIDTH)
-        machine.run(Launch(heads.program("prefill_store"), (rows, 1), warps=4), *inputs, queries)
-        program, shared_bytes = _plan_prefill(machine.target, heads._replace(FP8=0))
+        machine.run(_plan_store(heads, rows), *inputs, queries)
+        flash = _plan_prefill(machine.target, Heads.of(spec, False, self._dtype))
         for span in batch.spans:
             pages = batch.page_table[span.slot]
             source = (self._widen(heads, spec, kv, pages, span), None) if heads.FP8 else (kv.data, pages)
             tiles = ceil_div(span.length * heads.HEADS // heads.KV_HEADS, 128)
-            launch = Launch(program, (heads.KV_HEADS, tiles), 8, shared_bytes)
+            own = (queries[span.row], qkv[span.row], out[span.row]) if span.row else (queries, qkv, out)
             machine.run(
-                launch,
-                *(queries[span.row], qkv[span.row], spec.sinks, *source, out[span.row]),
+                flash._replace(grid=(heads.KV_HEADS, tiles)),
+                *(*own[:2], spec.sinks, *source, own[2]),
                 *(span.position, span.length, score_scale),
             )
         return out
@@ -114,13 +113,30 @@ class Attention:
         return self._widened
 
 
+@lru_cache(1024)
+def _rotary(spec: AttentionSpec) -> bytes:
+    """As `Rotary` in heads.cuh."""
+    q, k = spec.q_norm, spec.k_norm
+    norms = (q.weight, k.weight, float(q.eps), float(k.eps)) if q and k else (None, None, 0.0, 0.0)
+    growth_rate = float(spec.query_growth[0]) if spec.query_growth else 0.0
+    return packed(spec.inv_freq, *norms, float(spec.rope_amplitude), growth_rate)
+
+
+@lru_cache(256)
+def _plan_store(heads: Heads, rows: int) -> Launch:
+    return Launch(heads.program("prefill_store"), (rows, 1), warps=4)
+
+
 @cache
-def _plan_prefill(target: Target, heads: Heads) -> tuple[Program, int]:
-    """With its shared memory, which is three stages of keys and values."""
-    keys, key_bytes = 128 if target.arch == 90 and heads.WIDTH <= 128 else 64, 3 * 2 * 2 * heads.WIDTH
+def _plan_prefill(target: Target, heads: Heads) -> Launch:
+    """Its shared memory is three stages of keys and values."""
+    key_bytes = 3 * 2 * 2 * heads.WIDTH
+    if target.arch == 90 and heads.WIDTH <= 128:
+        return Launch(heads.program("prefill_attention_fed", KEYS=128), (1, 1), 12, 128 * key_bytes)
+    keys = 64
     while keys * key_bytes > target.shared_bytes:
         keys //= 2
-    return heads.program("prefill_attention", KEYS=keys), keys * key_bytes
+    return Launch(heads.program("prefill_attention", KEYS=keys), (1, 1), 8, keys * key_bytes)
 
 
 @cache

@@ -10,7 +10,7 @@
 #include "common.cuh"
 
 #if ARCH == 90
-#include "wgmma.cuh"
+#include <wgmma.cuh>
 #else
 DEVICE void begin_products() {}
 DEVICE void commit_products() {}
@@ -19,6 +19,9 @@ DEVICE void await_products() {}
 DEVICE void pin(float&) {}
 DEVICE void pin(u32&) {}
 #endif
+
+constexpr int TEAM = 128;  // threads: the four warps of a product
+DEVICE int member_id() { return threadIdx.x % TEAM; }
 
 template <class T, int N>
 DEVICE void pin(T (&values)[N]) {
@@ -35,7 +38,7 @@ DEVICE float2 panel_pair(const char* panel, int row, int chunk, int pair) {
 template <int N, int M, int SIZE>
 DEVICE void times_rows(float (*c)[SIZE], const u32 (*a)[4], const char* panel, int k, bool accumulate = true) {
 #if ARCH == 90
-  UNROLL for (int m = 0; m < M; m++) wgmma<N, false>(c[m], a[m], panel + 32 * k, 16, accumulate);
+  UNROLL for (int m = 0; m < M; m++) wgmma<N, false>(c[m], a[m], panel, 32 * k, 16, accumulate);
 #elif ARCH < 75
   UNROLL for (int i = 0; !accumulate && i < M * N / 2; i++) c[i / (N / 2)][i % (N / 2)] = 0;
   NO_UNROLL for (int t = 0; t < 4; t++) {
@@ -65,7 +68,7 @@ DEVICE void times_rows(float (*c)[SIZE], const u32 (*a)[4], const char* panel, i
 template <int N>
 DEVICE void times_columns(float* c, const u32 (&a)[4], const char* panels, int panel_bytes, int k) {
 #if ARCH == 90
-  wgmma<N, true>(c, a, panels + 2048 * k, panel_bytes, true);
+  wgmma<N, true>(c, a, panels, 2048 * k, panel_bytes, true);
 #elif ARCH < 75
   NO_UNROLL for (int t = 0; t < 4; t++) {
     const Quarter quarter(a, t);

@@ -17,8 +17,9 @@ DEVICE char* shared_memory() {
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // Dependent launch. A kernel starts as soon as the one before has released it, and must write nothing
-// until it has waited. Most release only after waiting, so before its own wait a kernel may read
-// weights, and whatever was written two or more kernels ago. A few release sooner, and say what may follow them.
+// until it has waited. Until then it may read only what is older than the last kernel that waited before it
+// released. Every pass opens with such a kernel, so weights and the pass's rows, tables and caches are safe.
+// A kernel that reads more says why it may.
 DEVICE void wait_for_previous_kernel() {
 #if ARCH >= 90
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -93,6 +94,60 @@ DEVICE void fence_async_units() {
 template <int THREADS>
 DEVICE void team_barrier(int team) { asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "n"(THREADS) : "memory"); }
 
+#if ARCH == 90
+// A barrier in shared memory. A phase ends with its `count`-th arrival, and the next begins.
+DEVICE void open_barrier(u64* barrier, int count) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(count) : "memory");
+}
+
+DEVICE void arrive_if(bool arrive, u64* barrier) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0];}"
+               ::"r"(shared_address(barrier)), "r"(int(arrive)) : "memory");
+}
+
+// Arrives once all the 16-byte copies that this thread has started are done.
+DEVICE void arrive_after_copies(u64* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+// Starts copying a multiple of 16 bytes. The barrier's phase, which must still lack an arrival, waits for them.
+DEVICE void copy_bulk(void* to, const void* from, int bytes, u64* barrier) {
+  asm volatile("mbarrier.expect_tx.relaxed.cta.shared.b64 [%3], %2;"
+               "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(barrier)) : "memory");
+}
+
+// Until the barrier is out of a phase of this parity. Its first phase is even.
+DEVICE void await_phase(u64* barrier, int parity) {
+  asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again;}"
+               ::"r"(shared_address(barrier)), "r"(parity) : "memory");
+}
+
+// True in one lane, in a way that lets the compiler use the warp's own registers. Call with all lanes.
+DEVICE bool is_elected() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+// Four warps at a time trade registers, and are left with COUNT for each thread.
+template <int COUNT>
+DEVICE void shed_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT>
+DEVICE void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+#endif
+
+// Adds to global memory without waiting. Subnormals become zeros.
+DEVICE void add_to_memory(float* to, float x) { asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(x)); }
+
+DEVICE void add_to_memory(float2* to, float2 x) {
+#if ARCH >= 90
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(x.x), "f"(x.y));
+#else
+  add_to_memory(&to->x, x.x), add_to_memory(&to->y, x.y);
+#endif
+}
+
 // A "pair" is two 16-bit floats in one word: bfloat16 if BF, else float16.
 template <bool BF>
 DEVICE u32 to_pair(float low, float high) {
@@ -112,6 +167,13 @@ DEVICE u32 to_pair(float low, float high) {
         : "=r"(pair)
         : "f"(low), "f"(high));
   }
+  return pair;
+}
+
+// One half of a pair, twice. Written this way, a multiplication does it at no cost.
+DEVICE u32 twice(u32 pair, bool high) {
+  if (high) asm("{.reg .b16 l, h; mov.b32 {l, h}, %0; mov.b32 %0, {h, h};}" : "+r"(pair));
+  if (!high) asm("{.reg .b16 l, h; mov.b32 {l, h}, %0; mov.b32 %0, {l, l};}" : "+r"(pair));
   return pair;
 }
 

@@ -5,8 +5,8 @@
 #define FLOATS_8(i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3]), \
                     "+f"(c[i + 4]), "+f"(c[i + 5]), "+f"(c[i + 6]), "+f"(c[i + 7])
 #define FLOATS_32(i) FLOATS_8(i), FLOATS_8(i + 8), FLOATS_8(i + 16), FLOATS_8(i + 24)
-#define FIRST_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
-                 "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define FIRST_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define FIRST_32 FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define NEXT_32 "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
                 "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #if BF16
@@ -16,16 +16,21 @@
 #endif
 
 template <int N, bool TRANSPOSED>
-DEVICE void wgmma(float* c, const u32 (&a)[4], const char* b, int panel_bytes, bool accumulate) {
+DEVICE void wgmma(float* c, const u32 (&a)[4], const char* panel, int offset, int panel_bytes, bool accumulate) {
   // Address, bytes between panels and bytes between groups of 8 rows, all over 16; then the swizzle.
-  const u64 descriptor = u64(shared_address(b) >> 4 & 0x3fff) | u64(panel_bytes >> 4) << 16 | 64ull << 32 | 1ull << 62;
+  const u32 start = (shared_address(panel) >> 4 & 0x3fff) + (offset >> 4) + (panel_bytes >> 4 << 16);
+  const u64 descriptor = u64(start) | 64ull << 32 | 1ull << 62;
 #define INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "r"(int(accumulate)), "n"(int(TRANSPOSED))
-  if constexpr (N == 64) {
+  if constexpr (N == 32) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %21, 0; wgmma.mma_async.sync.aligned.m64n32k16" TYPES
+                 "{" FIRST_16 "}, {%16, %17, %18, %19}, %20, p, 1, 1, %22;}"
+                 : FLOATS_8(0), FLOATS_8(8) : INPUTS);
+  } else if constexpr (N == 64) {
     asm volatile("{.reg .pred p; setp.ne.b32 p, %37, 0; wgmma.mma_async.sync.aligned.m64n64k16" TYPES
                  "{" FIRST_32 "}, {%32, %33, %34, %35}, %36, p, 1, 1, %38;}"
                  : FLOATS_32(0) : INPUTS);
   } else {
-    static_assert(N == 128, "only these two widths are spelled out");
+    static_assert(N == 128, "only these widths are spelled out");
     asm volatile("{.reg .pred p; setp.ne.b32 p, %69, 0; wgmma.mma_async.sync.aligned.m64n128k16" TYPES
                  "{" FIRST_32 ", " NEXT_32 "}, {%64, %65, %66, %67}, %68, p, 1, 1, %70;}"
                  : FLOATS_32(0), FLOATS_32(32) : INPUTS);

@@ -1,0 +1,65 @@
+// Hopper's way to keep the tensor cores busy. A block is three teams of four warps. The last, the feeder, fills
+// a ring of stages in shared memory, and gives most of its registers to the other two, which both use each stage.
+// No team waits for another except through the ring.
+#pragma once
+#include "panels.cuh"
+
+constexpr int FED_THREADS = 3 * TEAM, FEEDER = 2;
+
+template <int SIZE>
+class Ring {
+ public:
+  // Synchronize the block afterwards.
+  DEVICE Ring() {
+    if (threadIdx.x < SIZE) open_barrier(full(threadIdx.x), TEAM + 1), open_barrier(empty(threadIdx.x), 2 * TEAM);
+  }
+
+  // The feeder starts copies into the next stage, as `fetch(stage, the barrier for bulk copies)`.
+  // Its first thread may also write there.
+  template <class Fetch>
+  DEVICE void fill(Fetch fetch) {
+    await_phase(empty(next), lap ^ 1);
+    fetch(next, full(next));
+    arrive_after_copies(full(next)), arrive_if(member_id() == 0, full(next));
+    advance();
+  }
+
+  // The others take each stage once it is full, and give it back.
+  DEVICE int take() {
+    await_phase(full(next), lap);
+    fence_async_units();
+    return advance();
+  }
+
+  static DEVICE void give_back(int stage, bool taken = true) { arrive_if(taken, empty(stage)); }
+
+ private:
+  int next = 0, lap = 0;
+
+  DEVICE int advance() {
+    const int stage = next++;
+    if (next == SIZE) next = 0, lap ^= 1;
+    return stage;
+  }
+
+  static DEVICE u64* full(int stage) {
+    __shared__ u64 barriers[2 * SIZE];
+    return barriers + stage;
+  }
+  static DEVICE u64* empty(int stage) { return full(SIZE + stage); }
+};
+
+// Runs `feed()` on the feeder, within REGISTERS, and `use(team)` on the others.
+template <int REGISTERS, class Feed, class Use>
+DEVICE void divide_labour(Feed feed, Use use) {
+  constexpr int AT_LAUNCH = 168;
+  const int team = uniform_warp_id() / 4;
+  if (team == FEEDER) {
+    shed_registers<REGISTERS>();
+    feed();
+    commit_copies(), await_copies<0>();
+  } else {
+    claim_registers<AT_LAUNCH + (AT_LAUNCH - REGISTERS) / 2>();
+    use(team);
+  }
+}

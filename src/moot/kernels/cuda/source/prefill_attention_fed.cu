@@ -1,0 +1,34 @@
+// A prompt's attention on Hopper. One team has the tensor cores while the other takes its softmax.
+#include "feed.cuh"
+#include "prefill_flash.cuh"
+
+static_assert(!WIDE, "the teams would have too few registers");
+
+KERNEL(FED_THREADS, 1) prefill_attention_fed(const Args a) {
+  Ring<STAGES> ring;
+  __syncthreads();
+  wait_and_release();
+  const auto feed = [&] {
+    const Walk walk{a};
+    Eighth early(walk, warp_id() % 4 * 2), late(walk, warp_id() % 4 * 2 + 1);
+    NO_UNROLL for (int turn = 0; turn <= walk.tiles; turn++)
+      ring.fill([&](int stage, u64*) { early.fetch(turn, stage), late.fetch(turn, stage); });
+  };
+  const auto attend = [&](int) {
+    const Walk walk{a};
+    Flash flash(walk);
+    int stage = ring.take();
+    flash.score(stage);
+    await_products<0>();
+    NO_UNROLL for (int tile = 0;;) {
+      ring.give_back(stage);
+      flash.weigh(tile);
+      stage = ring.take();
+      if (++tile == walk.tiles) break;
+      flash.score(stage), flash.add_values(stage);
+      await_products<0>();
+    }
+    flash.finish(stage);
+  };
+  divide_labour<40>(feed, attend);
+}

@@ -1,0 +1,76 @@
+"""The kernels that only sm_90 has, on two SMs, so that a block takes many items and laps its ring."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from moot.kernels.cuda import CudaKernels
+from moot.kernels.cuda.driver import Gpu
+from moot.kernels.records import Role, Update
+from moot.kernels.specs import RouterSpec
+from tests.emulator import Emulator
+from tests.kernels.conftest import ROUNDS_TO_16_BITS, Target
+from tests.kernels.harness import (
+    Experts,
+    Sequences,
+    activations,
+    apply,
+    attention_spec,
+    pack,
+    random_qkv,
+    random_weight,
+    same_bits,
+)
+from tests.kernels.test_linear import projection
+
+
+def small_hopper(dtype):
+    if (own := Gpu().target).arch != 90:
+        pytest.skip("this GPU is not a Hopper")
+    return CudaKernels(Gpu(own._replace(num_sms=2)), dtype)
+
+
+EMULATED = Target(lambda dtype: CudaKernels(Emulator(num_sms=2, arch=90), dtype), ROUNDS_TO_16_BITS)
+ON_THE_CARD = pytest.param(Target(small_hopper, ROUNDS_TO_16_BITS), id="cuda", marks=pytest.mark.gpu)
+
+
+@pytest.fixture(params=[pytest.param(EMULATED, id="emulated"), ON_THE_CARD])
+def target(request):
+    return request.param
+
+
+def test_a_projection_with_ragged_edges(check):
+    check(projection(torch.randn(150, 330), Role.PROMPT, random_weight("q4_k", 301, 330)))
+
+
+def test_a_dense_block_has_the_same_bits_in_wide_and_narrow_tiles(kernels):
+    shapes = [(70, 200), (70, 200), (200, 70)]
+    gate, up, down = (pack(kernels, random_weight("nvfp4", *shape)) for shape in shapes)
+
+    def run(x):
+        gated = kernels.gate(activations(kernels, x, Role.PROMPT), gate, up)
+        return apply(kernels, Update(gated, down), len(x), Role.PROMPT)
+
+    x = torch.randn(260, 200)
+    assert same_bits(run(x)[250:], run(x[250:]))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_experts_with_tiles_of_every_width(check):
+    spec = RouterSpec(1, False, sigmoid=True, weighs_input=True, shared=True)
+    block = replace(Experts.random("fp8", 4, 1, hidden=270, inner=140), spec=spec)
+    x = block.decisive_tokens(140)  # the shared expert has 128 and 12, and the others about 47
+    check(lambda kernels: block.on(kernels, range(1), range(1, 4))(x, Role.PROMPT))
+
+
+@pytest.mark.parametrize(("head_dim", "window"), [(128, None), (64, 200)])
+def test_attention_over_more_tiles_than_stages(check, head_dim, window):
+    spec = attention_spec(1, 1, head_dim, window=window)
+    qkv = [random_qkv(spec, 530)]
+
+    def operation(kernels):
+        sequences = Sequences(kernels, spec, qkv, fp8=False)
+        return [sequences.attend(Role.PROMPT, (0, first, length)) for first, length in ((0, 500), (500, 30))]
+
+    check(operation)
