@@ -9,7 +9,7 @@ from torch import Tensor
 from moot.kernels.base import Kernels
 from moot.kernels.cuda import attention, decode, delta, latent, lookup, prefill, sampling
 from moot.kernels.cuda.packing import BAND_ROWS, STEP_COLUMNS, pack, tiled
-from moot.kernels.cuda.product import Factor, Product
+from moot.kernels.cuda.product import Factor, Product, Turn
 from moot.kernels.cuda.routing import CudaRouting, held, is_partial, route
 from moot.kernels.cuda.target import Launch, Machine, Program
 from moot.kernels.records import Activations, Batch, Cache, Matrix, Role, Routing, SamplerState, Update
@@ -62,17 +62,7 @@ class CudaKernels(Kernels):
         return Activations(out, role)
 
     def project(self, x: Activations, matrices: Sequence[Matrix], scale: float = 1.0) -> Tensor:
-        out = x.values.new_empty(x.values.shape[0], sum([m.shape[0] for m in matrices]), dtype=torch.float32)
-        start = 0
-        for matrix in matrices:
-            product, columns = self._product(x, [matrix]), out[:, start:] if start else out
-            if x.role is Role.GENERATED:
-                follows = start > 0 and product.x is x
-                decode.project(self._machine, product, columns, float(scale), follows)
-            else:
-                prefill.multiply(self._machine, "PROJECT", product, columns, float(scale))
-            start += matrix.shape[0]
-        return out
+        return self._project(x, matrices, float(scale), "HURRIES" if len(matrices) == 1 else "WAITS")
 
     def attend(self, qkv: Tensor, spec: AttentionSpec, cache: Cache, batch: Batch) -> Activations:
         return Activations(self._attention(qkv, spec, cache, batch), batch.role)
@@ -86,7 +76,7 @@ class CudaKernels(Kernels):
         return Activations(delta.recur(self._machine, self.dtype, inputs, spec, cache, batch), batch.role)
 
     def route(self, x: Activations, router: Matrix, spec: RouterSpec) -> Routing:
-        return route(self._machine, self.project(x, [router]), spec, x.role)
+        return route(self._machine, self._project(x, [router], 1.0, "WAITS"), spec, x.role)
 
     def gate(
         self,
@@ -117,6 +107,19 @@ class CudaKernels(Kernels):
 
     def accept(self, batch: Batch, tokens: Tensor, runs: Tensor, count: int) -> Tensor:
         return lookup.accept(self._machine, batch, tokens, runs, count)
+
+    def _project(self, x: Activations, matrices: Sequence[Matrix], scale: float, turn: Turn) -> Tensor:
+        out = x.values.new_empty(x.values.shape[0], sum([m.shape[0] for m in matrices]), dtype=torch.float32)
+        start = 0
+        for matrix in matrices:
+            product, columns = self._product(x, [matrix]), out[:, start:] if start else out
+            if x.role is Role.GENERATED:
+                follows = start > 0 and product.x is x
+                decode.project(self._machine, product, columns, scale, "FOLLOWS" if follows else turn)
+            else:
+                prefill.multiply(self._machine, "PROJECT", product, columns, scale)
+            start += matrix.shape[0]
+        return out
 
     def _product(
         self,

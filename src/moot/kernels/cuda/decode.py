@@ -5,7 +5,7 @@ from functools import cache
 from torch import Tensor
 
 from moot.kernels.cuda.packing import BAND_ROWS
-from moot.kernels.cuda.product import Product, Variant
+from moot.kernels.cuda.product import Product, Turn, Variant
 from moot.kernels.cuda.routing import held
 from moot.kernels.cuda.target import Argument, Launch, Machine, Target
 from moot.kernels.records import Activations, Role
@@ -16,17 +16,17 @@ EXPERT_COLUMNS = 4
 """Tokens that share a pass over an expert. It seldom has more, and room for eight would shorten chunks."""
 WARPS_PER_SM = 16
 MAX_CHUNK = 6
-OVERLAP_TOKENS = 2
+OVERLAP_TOKENS = 4
 """Up to this many, a step is mostly latency, and the two expert kernels share each SM so that the second
 can fetch its weights during the first. With more they stream, and each is faster with the SM to itself."""
-MAJOR_SHARE, MINOR_SHARE = 0.6, 0.38
-"""Of an SM's shared memory, for two kernels that overlap."""
+DENSE_SHARE, GATE_SHARE, MIX_SHARE = 0.6, 0.5, 0.48
+"""Of an SM's shared memory, for a kernel that overlaps with the next. With more, one token's gate would ask
+for all its weights at once, and its warps would stall until most had come."""
 
 
-def project(machine: Machine, product: Product, out: Tensor, scale: float, follows: bool) -> None:
-    """`follows` is FOLLOWS of decode_dot.cuh."""
-    follows &= machine.target.arch >= 90
-    _run(machine, "decode_project", product._replace(follows=follows), [out], out.stride(0), scale)
+def project(machine: Machine, product: Product, out: Tensor, scale: float, turn: Turn) -> None:
+    turn = turn if machine.target.arch >= 90 else "WAITS"
+    _run(machine, "decode_project", product._replace(turn=turn), [out], out.stride(0), scale)
 
 
 def gate(machine: Machine, product: Product, out: Tensor) -> None:
@@ -96,7 +96,7 @@ def _plan_teams(target: Target, name: str, variant: Variant, most: int) -> Launc
     crowded = _crowded(target, most)
     columns = min(most, EXPERT_COLUMNS if routed and not crowded else 8)
     warps = _team_warps(target, variant.top_k * tiling.tiles, tiling.steps)
-    if variant.follows:  # it has the time, and must fit beside the kernel before
+    if variant.turn == "FOLLOWS":  # it has the time, and must fit beside the kernel before
         warps = min(warps, 8)
     jobs = tiling.tiles * (most * variant.top_k if routed else most // columns)
     room, parts_bytes = target.shared_bytes - _static_bytes(variant), 128 * columns * matrices
@@ -109,7 +109,8 @@ def _plan_teams(target: Target, name: str, variant: Variant, most: int) -> Launc
         fitting = room // (_staging(variant, 1, columns)[1] + parts_bytes)
         most_warps = min(fitting, WARPS_PER_SM * 3 // 4 if overlaps else WARPS_PER_SM)
         teams = max(1, min(ceil_div(jobs, target.num_sms), most_warps // warps))
-        blocks, budget = min(jobs, target.num_sms), room * (MAJOR_SHARE if overlaps else 1) / (teams * warps)
+        share = 1 if not overlaps else GATE_SHARE if routed else DENSE_SHARE
+        blocks, budget = min(jobs, target.num_sms), room * share / (teams * warps)
     chunk, warp_bytes = _staging(variant, ceil_div(tiling.steps, warps), columns, budget - parts_bytes)
     shared_bytes = teams * warps * (warp_bytes + parts_bytes)
     if target.num_sms // 2 < blocks <= target.num_sms:  # over half, so that no SM takes two blocks
@@ -126,7 +127,7 @@ def _plan_mix(target: Target, name: str, variant: Variant, most: int) -> Launch:
     columns = 8 if _crowded(target, most) else min(most, EXPERT_COLUMNS)
     fixed = _static_bytes(variant) + 64 * pairs
     warps = min(pairs, WARPS_PER_SM, (target.shared_bytes - fixed) // _staging(variant, 1, columns)[1])
-    share = MINOR_SHARE if target.arch >= 90 and most <= OVERLAP_TOKENS else 1
+    share = MIX_SHARE if target.arch >= 90 and most <= OVERLAP_TOKENS else 1
     chunk, warp_bytes = _staging(
         variant, tiling.steps, columns, (share * target.shared_bytes - fixed) / warps
     )

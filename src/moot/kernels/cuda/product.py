@@ -12,6 +12,8 @@ from moot.kernels.records import Activations, Role
 
 Factor = Literal["BOTH", "GATE_ONLY", "UP_ONLY"]
 """As in gated.cuh."""
+Turn = Literal["HURRIES", "WAITS", "FOLLOWS"]
+"""As in decode_dot.cuh."""
 
 _PLAIN, _TILING = Rule(), attrgetter("tiling")
 
@@ -24,7 +26,7 @@ class Variant(NamedTuple):
     pairs_per_input: int
     factor: Factor
     limited: bool
-    follows: bool
+    turn: Turn
 
     @property
     def experts(self) -> int:
@@ -38,7 +40,7 @@ class Variant(NamedTuple):
     def program(self, name: str, **defines: int | str) -> Program:
         encodings = zip(("FIRST", "SECOND"), (tiling.encoding for tiling in self.tilings), strict=False)
         routing = self.rule._asdict() | {"PARTIAL": self.partial, "PAIRS_PER_INPUT": self.pairs_per_input}
-        modes = {"FACTOR": self.factor, "LIMITED": int(self.limited), "FOLLOWS": int(self.follows)}
+        modes = {"FACTOR": self.factor, "LIMITED": int(self.limited), "TURN": self.turn}
         return Program.of(name, BF16=int(self.bf16), **dict(encodings), **routing, **modes, **defines)
 
 
@@ -50,7 +52,7 @@ class Product(NamedTuple):
     routing: CudaRouting | None = None
     factor: Factor = "BOTH"
     limit: float | None = None
-    follows: bool = False
+    turn: Turn = "HURRIES"
 
     @property
     def tokens(self) -> int:
@@ -58,13 +60,13 @@ class Product(NamedTuple):
 
     @property
     def variant(self) -> Variant:
-        x, matrices, routing, factor, limit, follows = self
+        x, matrices, routing, factor, limit, turn = self
         tilings, bf16 = tuple(map(_TILING, matrices)), x.values.dtype is torch.bfloat16
         rule, pairs_per_input = _PLAIN, 1
         if routing:
             rule, pairs_per_input = routing.rule, routing.experts.numel() // x.values.shape[0]
         partial, limited = is_partial(routing), limit is not None
-        return Variant(tilings, bf16, rule, partial, pairs_per_input, factor, limited, follows)
+        return Variant(tilings, bf16, rule, partial, pairs_per_input, factor, limited, turn)
 
     @property
     def operands(self) -> list[Argument]:

@@ -26,7 +26,9 @@ DEVICE Summary& summary_of(int warp) { return *reinterpret_cast<Summary*>(ring_o
 
 // Joins the warps' summaries into the split's, for `count` queries from `first` on.
 DEVICE void write_partials(const Partials& partials, int first, int count, int split) {
-  NO_UNROLL for (int i = threadIdx.x; i < count * WIDTH / 4; i += blockDim.x) {
+  UNROLL for (int start = 0; start < 8 * WIDTH / 4; start += 32 * WARPS) {
+    const int i = start + threadIdx.x;
+    if ((GROUP % 8 || 8 * WIDTH / 4 % (32 * WARPS)) && i >= count * WIDTH / 4) break;
     const int query = i / (WIDTH / 4), column = i % (WIDTH / 4) * 4, at = (first + query) * MAX_SPLITS + split;
     float largest = -INF, total = 0;
     UNROLL for (int warp = 0; warp < WARPS; warp++) largest = fmaxf(largest, summary_of(warp).largest[query]);
@@ -36,7 +38,7 @@ DEVICE void write_partials(const Partials& partials, int first, int count, int s
       total = fmaf(weight, summary_of(warp).total[query], total);
       sum = scaled_add(weight, *reinterpret_cast<float4*>(summary_of(warp).values[query] + column), sum);
     }
-    *reinterpret_cast<float4*>(partials.means + u64(at) * WIDTH + column) = scaled_add(1 / total, sum, {});
+    *reinterpret_cast<float4*>(partials.means + u64(at) * WIDTH + column) = scaled_add(__fdividef(1, total), sum, {});
     if (column == 0) partials.log_sums[at] = largest + __log2f(total);
   }
 }
@@ -112,7 +114,7 @@ DEVICE void attend(const Args& a, int row, int rows, int position, int fresh_fro
   }
 }
 
-KERNEL_WITHIN(WIDTH > 128 ? 255 : 168) decode_attention(const Args a) {
+KERNEL_WITHIN(WIDTH > 128 ? 255 : 192) decode_attention(const Args a) {
   __shared__ int slots[MAX_ROWS], positions[MAX_ROWS], counts[MAX_ROWS];
   NO_UNROLL for (int row = threadIdx.x; row < a.rows.count; row += blockDim.x) {
     slots[row] = a.rows.slots[row], positions[row] = a.rows.positions[row];

@@ -4,12 +4,17 @@
 // shared memory, from one job into the next. The first weights can be asked for before the previous kernel
 // has ended. A token is one column of the tensor core's B operand, and columns never mix, so its sum is the
 // same in any company and for any CHUNK.
-//
-// A kernel that FOLLOWS has the input of the one before, and fills other columns of the same output. It runs
-// beside that one, and waits for it only at the end, so that the next kernel can take the two for one.
 #pragma once
 #include "decode_sums.cuh"
 #include "weights.cuh"
+
+// When a plain matrix's kernel waits for the one before, and releases the next.
+enum Turn {
+  HURRIES,  // releases first, so that the next kernel's fetches are done before this one needs the memory
+  WAITS,    // waits first, since the next kernel reads this one's input early
+  FOLLOWS,  // has the input of the one before, and fills other columns of the same output. It runs beside that
+            // one, and waits only at the end, so that the next kernel can take the two for one
+};
 
 #ifndef SECOND
 #define SECOND FIRST
@@ -143,7 +148,7 @@ class WarpDot {
   DEVICE void stage_inputs(const Job& job, int start, int stage) const {
     char* to = stage_area(stage) + CHUNK * STEP_BYTES + Job::own_column() * INPUT_STRIDE;
     const int steps = Job::own_column() < job.columns ? length(start) : 0;
-    copy<128, LANES_PER_COLUMN, !FOLLOWS>(
+    copy<128, LANES_PER_COLUMN, TURN != FOLLOWS>(
         to, reinterpret_cast<const char*>(x.values + u64(u32(job.input_row * shape.steps + start)) * 64), steps);
   }
 

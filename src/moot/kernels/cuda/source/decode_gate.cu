@@ -54,7 +54,7 @@ KERNEL_WITHIN(REGISTERS) decode_gate(const Args a) {
   };
 
   groups.clear();
-  dot.find_factors(a.tokens);  // the router ran in between, so these are two kernels old
+  dot.find_factors(a.tokens);  // the router has waited for these
   wait_for_previous_kernel();
   groups.find(a.router, a.held, a.tokens, WEIGHS_INPUT || PARTIAL ? weights : nullptr);
   Job job = take_job();

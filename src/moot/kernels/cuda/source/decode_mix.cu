@@ -27,7 +27,7 @@ KERNEL_WITHIN(REGISTERS) decode_mix(const Args a) {
     return {a.held.index(members.expert) * a.shape.tiles() + int(blockIdx.x), members.count, members.pair};
   };
 
-  // The routing is two kernels old, so the first weights can be on their way while decode_gate runs.
+  // The routing is older than decode_gate, so the first weights can be on their way while that runs.
   groups.clear();
   groups.find(a.router, a.held, a.tokens, weights);
   Job job = describe(dot.warp);
@@ -35,7 +35,8 @@ KERNEL_WITHIN(REGISTERS) decode_mix(const Args a) {
   Finish even = a.down.finish(16 * job.tile + even_row), odd = a.down.finish(16 * job.tile + even_row + 1);
   Cell cell(a.stream, 16 * blockIdx.x + threadIdx.x % 16);
 
-  wait_and_release();
+  release_next_kernel();
+  wait_for_previous_kernel();
   dot.fetch_inputs(job);
   cell.load(a.stream, threadIdx.x / 16, threadIdx.x / 16 < a.tokens);
   NO_UNROLL for (int group = dot.warp + warps; job.columns; group += warps) {

@@ -68,8 +68,9 @@ class TeamDot : public WarpDot {
     Job job = describe(first_turn), next = describe(first_turn + teams);
     fetch_weights(job);
     auto loaded = before(min(job.tile, shape.tiles() - 1));
-    if (!FOLLOWS) wait_for_previous_kernel();
+    if (TURN == WAITS) wait_for_previous_kernel();
     release_next_kernel();
+    if (TURN == HURRIES) wait_for_previous_kernel();
     fetch_inputs(job);
     find_factors(tokens);
     __syncthreads();
@@ -77,7 +78,7 @@ class TeamDot : public WarpDot {
       after(job, next, job.row_of(0) + column, loaded);
       if (next.columns) loaded = before(next.tile);
     }
-    if (FOLLOWS) wait_for_previous_kernel();
+    if (TURN == FOLLOWS) wait_for_previous_kernel();
   }
 
  private:

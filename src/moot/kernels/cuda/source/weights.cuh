@@ -53,8 +53,7 @@ struct Encoding {
     UNROLL for (int row = 0; row < 2; row++) {
       u32 pairs[8];
       Code::unpack(words, row, pairs);
-      const u32 scale = __byte_perm(both.x, 0, row ? 0x3232 : 0x1010),
-                offset = __byte_perm(both.y, 0, row ? 0x3232 : 0x1010);
+      const u32 scale = twice(both.x, row), offset = twice(both.y, row);
       UNROLL for (int i = 0; i < 8; i++) {
         // Centred first, which is exact, so that the product and the offset are small when they are rounded.
         if (OFFSETS) pairs[i] = pair_fma<BF16>(pairs[i], pair_exp2(0), MINUS_ZERO);
