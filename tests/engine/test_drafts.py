@@ -6,6 +6,7 @@ import pytest
 
 from moot.core.errors import ConfigError
 from moot.core.speculation import Speculation
+from moot.runner.draws import Step
 from moot.scheduler import Drafting
 from tests.support.checkpoints import case_folder
 from tests.support.engines import DEVICES, OnAndOff, alone, engine_for, request, results, together
@@ -65,14 +66,17 @@ def test_rejection_at_every_position_restores_the_state(case, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_ngram_drafts_follow_a_loop(device):
+@pytest.mark.parametrize("slow_device", [False, True])
+def test_ngram_drafts_follow_a_loop(device, slow_device, monkeypatch):
+    if slow_device:  # so each step is planned with the token before it still in flight
+        monkeypatch.setattr(Step, "ready", False)
     looping = request([5, 6, 7], max_tokens=120, temperature=0, logprobs=1, logit_bias={5: 30, 6: 30, 7: 30})
     with engine_for(case_folder("nvfp4"), device) as engine:
         expected = results(alone(engine, looping))
         assert engine.stats.draft_tokens == 0
     with engine_for(case_folder("nvfp4"), device, speculative_config=NGRAM) as engine:
         assert results(alone(engine, looping)) == expected
-        assert engine.stats.accepted_tokens > 20
+        assert engine.stats.accepted_tokens > 60
 
 
 @pytest.mark.parametrize(

@@ -61,9 +61,9 @@ class Drafting:
         lookup = self._lookups[sequence]
         if not lookup.follow(sequence.tokens):
             return []
-        start = lookup.end + sequence.num_known - len(sequence.tokens)  # past a token that is in flight
+        in_flight = sequence.num_known - len(sequence.tokens)
         count = self._odds[lookup.length].best_count(min(self._most, room), self._cost)
-        return sequence.tokens[start : start + count].tolist()
+        return lookup.continuation(in_flight + count)[in_flight:]
 
     def predict(self, sequence: Sequence, num_drafts: int) -> int:
         """`Work.next_drafts`, for a step that verifies so many."""

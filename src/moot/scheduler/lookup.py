@@ -1,6 +1,7 @@
 """Finds where a sequence's newest tokens occurred before, since what followed then may follow again."""
 
 from array import array
+from itertools import cycle, islice
 
 
 class Lookup:
@@ -26,3 +27,7 @@ class Lookup:
                 break
             self.length, self.end = length, start + length
         return self.length > 0
+
+    def continuation(self, count: int) -> list[int]:
+        """What followed the match. If that reaches the newest tokens, they are in a loop, which goes on."""
+        return list(map(ord, islice(cycle(self._text[self.end : self.end + count]), count)))
