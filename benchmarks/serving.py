@@ -20,7 +20,8 @@ from urllib.error import URLError
 from urllib.request import Request, urlopen
 
 from moot.bench.remote import RemoteServer
-from moot.bench.rows import NEW_TOKENS, parse_row
+from moot.bench.rows import NEW_TOKENS, RUNS, parse_row
+from moot.bench.subject import at_once
 from moot.cli.bench import GREEDY, SAMPLED
 
 HERE = Path(__file__).parent
@@ -56,15 +57,19 @@ class Client:
         return end - start, last["usage"]
 
 
-def grammar_speed(client: Client) -> float:
+def grammar_speed(client: Client, streams: int) -> float:
     """Random weights never close the argument that the grammar opens, so every token is masked."""
     call = {"tools": [{"type": "function", "function": WRITE_FILE}], "tool_choice": "required"}
-    texts = [PROSE[:3600]]
-    print(f"the call's prompt has {client.chat(texts, 32, **call)[1]['prompt_tokens']} tokens")
-    runs = (
-        client.chat(texts, 1 + NEW_TOKENS, **call)[0] - client.chat(texts, 1, **call)[0] for _ in range(3)
-    )
-    return NEW_TOKENS / statistics.median(runs)
+    prompts = [f"Agent {index}. {PROSE[:3600]}" for index in range(streams)]
+
+    def seconds(new_tokens: int) -> float:
+        start = time.perf_counter()
+        at_once(lambda prompt: client.chat([prompt], new_tokens, **call), prompts)
+        return time.perf_counter() - start
+
+    seconds(32)
+    differences = (seconds(1 + NEW_TOKENS) - seconds(1) for _ in range(RUNS))
+    return streams * NEW_TOKENS / statistics.median(differences)
 
 
 def longest_stall(client: Client, texts: list[str]) -> float:
@@ -84,7 +89,8 @@ def measure(client: Client) -> None:
     for name, sampling in {"greedy": GREEDY, "sampled": SAMPLED}.items():
         server = RemoteServer(client.url, MODEL, sampling)
         print(f"{row}, streamed and {name}: {row.measure(server):.0f} tokens/s")
-    print(f"inside a constrained call, sampled: {grammar_speed(client):.0f} tokens/s")
+    for streams in 1, 8:
+        print(f"{streams} at once inside calls, sampled: {grammar_speed(client, streams):.0f} tokens/s")
 
     texts = [f"Part {index}. {PROSE[:4700]}" for index in range(95)]
     print(f"longest stall during a long prefill: {longest_stall(client, texts):.2f} s")

@@ -73,9 +73,8 @@ SETUPS = {
             **dict.fromkeys(
                 f"decode 1x1024, {name}" for name in ("sampled", "unfiltered", "top-p", "logprobs")
             ),
-            **dict.fromkeys(
-                ["decode 8x1024, n", "decode 32x1024, logprobs", "prefill 5000, prompt logprobs"]
-            ),
+            **dict.fromkeys(["decode 8x1024, sampled", "decode 8x1024, n"]),
+            **dict.fromkeys(["decode 32x1024, logprobs", "prefill 5000, prompt logprobs"]),
         },
     ),
     "coder-depth": Setup(
