@@ -1,6 +1,7 @@
 """Everyday running: the version, the log, a chat with a server, the summary, and the files for a service."""
 
 import configparser
+import importlib.metadata
 import io
 import json
 import re
@@ -11,6 +12,7 @@ import sys
 import tomllib
 from pathlib import Path
 
+import httpx
 import pytest
 
 import moot
@@ -29,6 +31,15 @@ def test_the_version(words, capsys):
     with pytest.raises(SystemExit, match="0"):
         main(words)
     assert capsys.readouterr().out == f"moot {moot.__version__}\n"
+
+
+def test_a_source_tree_serves_without_being_installed(monkeypatch):
+    def not_installed(name):
+        raise importlib.metadata.PackageNotFoundError(name)
+
+    monkeypatch.setattr(importlib.metadata.Distribution, "from_name", not_installed)
+    with serving(scripted_frontend()) as url:
+        assert httpx.get(f"{url}/openapi.json").json()["info"]["version"] == moot.__version__
 
 
 def test_the_log_level_applies_from_the_first_line(caplog):

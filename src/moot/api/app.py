@@ -1,11 +1,11 @@
 """This module assembles the routes and the middleware into the ASGI application."""
 
-from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
+from moot import __version__
 from moot.api import chat_completions, completions, infill, messages, page, responses, status, tokenize
 from moot.api.admission import AdmissionMiddleware
 from moot.api.errors import handle_errors
@@ -22,7 +22,7 @@ _STREAM: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream
 
 def create_app(service: Service) -> FastAPI:
     # The interactive documentation pages would load scripts from a CDN.
-    app = FastAPI(title="moot", version=version("moot"), docs_url=None, redoc_url=None, responses=_FAILURES)
+    app = FastAPI(title="moot", version=__version__, docs_url=None, redoc_url=None, responses=_FAILURES)
     app.state.service = service
     handle_errors(app)
     generating = [module.router for module in (chat_completions, completions, responses, messages, infill)]
