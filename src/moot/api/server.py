@@ -4,7 +4,6 @@ import asyncio
 import ctypes
 import logging
 import socket
-import sys
 from types import FrameType
 from typing import Any
 
@@ -13,6 +12,7 @@ import uvicorn
 from moot.api.app import create_app
 from moot.api.service import Service
 from moot.core.errors import EngineError
+from moot.core.gil import switching_quickly
 
 log = logging.getLogger("moot")
 
@@ -22,12 +22,6 @@ TRIM_TICKS = 50
 """An idle server returns freed memory to the system every 50 of uvicorn's ticks, which is five seconds.
 
 glibc otherwise keeps whatever each worker thread has freed.
-"""
-SWITCH_SECONDS = 0.0002
-"""This is the GIL's switch interval while the server runs. Python's default is 5 ms.
-
-The engine releases the GIL at each kernel launch. While another thread is busy with a large request, the
-engine waits this long to get it back.
 """
 
 
@@ -45,12 +39,8 @@ class Server(uvicorn.Server):
         self._drain_seconds = drain_seconds
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
-        usual = sys.getswitchinterval()
-        sys.setswitchinterval(SWITCH_SECONDS)
-        try:
+        with switching_quickly():
             super().run(sockets)
-        finally:
-            sys.setswitchinterval(usual)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Begin to drain on the first signal, and cut the drain short on the second.

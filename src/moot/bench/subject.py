@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol, TypeVar
 
 from moot.bench.recording import Recording
+from moot.core.gil import switching_quickly
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -24,7 +25,7 @@ class Subject(Protocol):
 
 
 def at_once(run: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    """Run each item on a thread of its own, as separate clients would."""
+    """Run each item on a thread of its own, as the server does with separate clients."""
     items = list(items)
-    with ThreadPoolExecutor(len(items)) as pool:
+    with switching_quickly(), ThreadPoolExecutor(len(items)) as pool:
         return list(pool.map(run, items))
