@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from moot.chat.tokenizer import MARK, Tokenizer
@@ -14,6 +15,7 @@ from moot.checkpoint.files import Config
 from moot.core.errors import ConfigError, RequestError
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_ATTRIBUTES = frozenset(("first", "last", "index", "index0", "previtem", "nextitem"))
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
@@ -30,7 +32,15 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         """Look up `message.role` as a key at once. Jinja would first raise and catch an `AttributeError`."""
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is LoopContext and attribute in _LOOP_ATTRIBUTES:  # These are all plain data.
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the template's own macros at once. They need no check, and no variables of the caller's."""
+        if type(function) is Macro and kwargs.keys() <= {"_loop_vars"}:
+            return function(context.eval_ctx, *args)
+        return super().call(context, function, *args, **kwargs)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         """Remember Jinja's verdict, which depends only on the object's type and the attribute's name."""
