@@ -4,6 +4,7 @@ import random
 import time
 from array import array
 from dataclasses import replace
+from itertools import cycle, islice
 
 import pytest
 
@@ -50,39 +51,69 @@ def noise(count, seed=0, vocab_size=150_000):
     return random.Random(seed).choices(range(vocab_size), k=count)
 
 
-def longest_match(tokens, longest):
-    """Returns the length of the latest longest match and where it ends, by trying every place."""
-    best = (0, 0)
-    for end in range(1, len(tokens)):
-        length = 0
-        while length < min(end, longest) and tokens[end - 1 - length] == tokens[-1 - length]:
-            length += 1
-        best = max(best, (length, end))
-    return best
+def match_length(tokens, end, longest):
+    """Counts how many of the newest tokens also stand just before `end`."""
+    length = 0
+    while length < min(end, longest) and tokens[end - 1 - length] == tokens[-1 - length]:
+        length += 1
+    return length
+
+
+def guessed(lookup, count):
+    return [guess.token for guess in islice(lookup.guesses(), count)]
+
+
+def guessed_after(tokens, count=1):
+    lookup = NgramLookup(1, 32)
+    lookup.follow(array("i", tokens))
+    return guessed(lookup, count)
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_a_search_finds_the_latest_of_the_longest_matches(seed):
+def test_there_is_a_guess_wherever_there_is_a_match_and_it_copies_one(seed):
     chance = random.Random(seed)
     tokens = array("i", noise(chance.choice([1, 2, 9, 3000]), seed, vocab_size=chance.choice([1, 2, 5, 300])))
     shortest, longest = chance.choice([(1, 32), (2, 3), (4, 8)])
     lookup = NgramLookup(shortest, longest)
     lookup.follow(tokens)
-    length, end = longest_match(tokens, longest)
-    assert lookup.length == (length if length >= shortest else 0)
-    if lookup.length:
-        assert lookup.continuation(1) == [tokens[end]]
-        assert lookup.continuation(5)[: len(tokens) - end] == list(tokens[end : end + 5])
+    ends = [end for end in range(1, len(tokens)) if match_length(tokens, end, longest) >= shortest]
+    copies = [list(islice(cycle(tokens[end:]), 5)) for end in ends]
+    assert guessed(lookup, 5) in (copies or [[]])
+
+
+def test_matches_outvote_each_other_by_number_length_and_nearness():
+    apart = list(range(1000, 3000))
+    assert guessed_after([1, 2, 7, 10, 1, 2, 7, 11, 1, 2, 8, 12, 1, 2]) == [7]
+    assert guessed_after([3, 4, 1, 2, 8, 10, 1, 2, 7, 11, 1, 2, 7, 3, 4, 1, 2]) == [8]
+    assert guessed_after([1, 2, 7, 10, 1, 2, 7, *apart, 1, 2, 8, 12, 1, 2]) == [8]
+
+
+def test_only_the_matches_that_agree_with_a_guess_vote_on_the_next():
+    texts = [[1, 5, 6], [1, 5, 7], [1, 5, 7], [1, 8, 6], [1, 9, 6]]
+    tokens = [token for index, text in enumerate(texts) for token in [100 + index, *text]]
+    assert guessed_after([*tokens, 200, 1], 2) == [5, 7]
 
 
 def test_a_lookup_stays_with_a_copy_and_reports_how_it_went():
     tokens = array("i", [1, 2, 3, 4, 5, 9, 2, 3, 4, 8, 2, 3, 7, 1])
     lookup = NgramLookup(1, 3)
-    assert (lookup.follow(tokens), lookup.continuation(4)) == ([], [2, 3, 4, 5])
-    tokens.extend([2, 3, 4])
-    assert (lookup.follow(tokens), lookup.continuation(1)) == ([(1, True), (2, True), (3, True)], [5])
-    tokens.append(8)
-    assert (lookup.follow(tokens), lookup.continuation(2)) == ([(3, False)], [2, 3])
+
+    def follow(*new):
+        tokens.extend(new)
+        return [(evidence.length_class, right) for evidence, right in lookup.follow(tokens)]
+
+    assert (follow(), guessed(lookup, 4)) == ([], [2, 3, 4, 5])
+    assert (follow(2, 3, 4), guessed(lookup, 1)) == ([(0, True), (1, True), (1, True)], [5])
+    assert (follow(8), guessed(lookup, 2)) == ([(1, False)], [2, 3])
+
+
+def test_drafts_stop_where_the_matches_disagree():
+    """Every line opens alike, and goes on with a word that has not followed that opening before."""
+    opening, words = noise(6), noise(400, 1)
+    text = [token for word in words for token in [*opening, word]]
+    steps = play(policy_for(), text[:700], text[700:])[-100:]
+    assert all(drafts == opening[len(opening) - len(drafts) :] for drafts in steps)
+    assert max(map(len, steps)) >= 5
 
 
 @pytest.mark.parametrize("vocab_size", [1, 2, 50, 150_000])

@@ -6,18 +6,20 @@ tokens that the engine would otherwise generate in the time that the draft's row
 
 from collections import abc
 from collections.abc import Iterable
-from itertools import accumulate, repeat, takewhile
+from itertools import accumulate, islice, repeat, takewhile
 from operator import mul
 from weakref import WeakKeyDictionary
 
 from moot.core.plan import MAX_DECODE_ROWS, MTP_DRAFT
 from moot.core.speculation import SpeculativeConfig
-from moot.scheduler.lookup import NgramLookup
+from moot.scheduler.lookup import Evidence, NgramLookup
 from moot.scheduler.sequence import Sequence
 from moot.scheduler.step_cost import StepCost
 
 COPY_PRIORS = (0.1, 0.4, 0.65, 0.8, 0.9, 0.95, 0.95)
 """Until it is measured, a copy goes on with these chances after 1, 2, 4, 8, 16, 32 and 64 matching tokens."""
+SHARE_PRIORS = (0.5, 0.7, 0.9, 1.0, 1.0)
+"""That chance is multiplied by one of these, according to the guess's share of the votes."""
 MTP_PRIOR = 0.75
 MTP_DRAFT_COST = 0.1
 """Making a draft with the MTP head takes this share of a plain step at a short context."""
@@ -61,7 +63,7 @@ class DraftPolicy:
         self.num_accepted = 0
         self._speculation = speculation
         self._most_from_head = speculation.num_mtp_tokens if has_head else 0
-        self._copy_rates = [AcceptanceRate(prior) for prior in COPY_PRIORS]
+        self._copy_rates: dict[Evidence, AcceptanceRate] = {}
         self._head_rate = AcceptanceRate(MTP_PRIOR)
         self._lookups: WeakKeyDictionary[Sequence, NgramLookup] = WeakKeyDictionary()
 
@@ -123,7 +125,7 @@ class DraftPolicy:
         else:
             if copied and copied[-1] > 0.5:
                 self._copying_on.add(sequence)
-            drafts = lookup.continuation(unseen + len(copied))[unseen:]
+            drafts = [guess.token for guess in lookup.guessed[unseen : unseen + len(copied)]]
         self._spare_rows -= len(drafts)
         return drafts
 
@@ -156,18 +158,19 @@ class DraftPolicy:
         if (lookup := self._lookups.get(sequence)) is None:
             lengths = (self._speculation.prompt_lookup_min, self._speculation.prompt_lookup_max)
             lookup = self._lookups[sequence] = NgramLookup(*lengths)
-        for length, right in lookup.follow(sequence.tokens):
-            self._copy_rate(length).note(right)
+        for evidence, right in lookup.follow(sequence.tokens):
+            self._copy_rate(evidence).note(right)
         return lookup
 
     def _copy_chances(self, lookup: NgramLookup, count: int) -> Iterable[float]:
-        """Yield each draft's chance, given those before it. Each accepted draft lengthens the match."""
-        longest = self._speculation.prompt_lookup_max
-        for index in range(count if lookup.length else 0):
-            yield self._copy_rate(min(lookup.length + index, longest)).chance
+        """Yield each draft's chance, given those before it."""
+        return (self._copy_rate(guess.evidence).chance for guess in islice(lookup.guesses(), count))
 
-    def _copy_rate(self, length: int) -> AcceptanceRate:
-        return self._copy_rates[length.bit_length() - 1]
+    def _copy_rate(self, evidence: Evidence) -> AcceptanceRate:
+        if evidence not in self._copy_rates:
+            prior = COPY_PRIORS[evidence.length_class] * SHARE_PRIORS[evidence.share_class]
+            self._copy_rates[evidence] = AcceptanceRate(prior)
+        return self._copy_rates[evidence]
 
 
 def _paying(chances: Iterable[float], price: float) -> list[float]:
