@@ -17,8 +17,12 @@ Values: TypeAlias = "array[int] | array[float] | bytearray"
 
 
 def _staged(values: Values, dtype: torch.dtype, device: torch.device) -> Tensor:
-    host = torch.frombuffer(values, dtype=dtype)
-    return host.pin_memory() if device.type == "cuda" else host
+    if device.type != "cuda":
+        return torch.frombuffer(values, dtype=dtype)
+    # PyTorch's own copy would wake all its threads for a few masks, and then often wait 4 ms for the last.
+    host = torch.empty(len(values), dtype=dtype, pin_memory=True)
+    host.numpy()[:] = memoryview(values)
+    return host
 
 
 def upload(values: Values, dtype: torch.dtype, device: torch.device) -> Tensor:
