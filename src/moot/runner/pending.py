@@ -75,14 +75,11 @@ class PendingStep:
         self, decodes: Sequence[ScheduledRequest], spans: Sequence[Span], input_tokens: Tensor
     ) -> None:
         """Fetch the drafts that only the device knows, so that grammars can see them during the pass."""
-        places = {
-            span.slot: slice(span.row + scheduled.length, span.row + span.length)
-            for scheduled, span in zip(decodes, spans, strict=True)
-            if MTP_DRAFT in scheduled.drafts
-        }
-        if places:
-            tokens = _HostCopy(input_tokens)
-            self._mtp_drafts |= {slot: (tokens, place) for slot, place in places.items()}
+        tokens = _HostCopy(input_tokens)
+        for scheduled, span in zip(decodes, spans, strict=True):
+            if MTP_DRAFT in scheduled.drafts:
+                place = slice(span.row + scheduled.length, span.row + span.length)
+                self._mtp_drafts[span.slot] = tokens, place
 
     def sample(self, rules_of: RulesOf) -> None:
         """Queue the sampling of every row. The rules are computed while the device runs the passes."""

@@ -107,17 +107,16 @@ class Runner:
 
     def _decode(self, step: PendingStep, decodes: list[ScheduledRequest], *, is_last_pass: bool) -> None:
         spans = spans_of(decodes)
-        # The sampler will overwrite the drafts in the token table, so they are copied first.
-        input_tokens = self._slots.tokens(spans) if self._drafter else None
-        if input_tokens is not None:
-            step.watch_mtp_drafts(decodes, spans, input_tokens)
+        if any(MTP_DRAFT in scheduled.drafts for scheduled in decodes):
+            step.watch_mtp_drafts(decodes, spans, self._slots.tokens(spans))
         # The device is often idle by now, so whatever can wait comes after the launch.
         staged = self._slots.staged(row_numbers(spans)).view(-1, spans[-1].row + spans[-1].length)
         hidden = self._graphs([staged], any(span.is_long_run for span in spans))
         rows = staged.to(self._slots.device, non_blocking=True)
         self.on_routes(hidden.routes)
         self._apply_head(step, decodes, spans, rows, hidden.normed)
-        if self._drafter and input_tokens is not None:
+        if self._drafter:
+            input_tokens = self._slots.tokens(spans)  # The sampler will overwrite the drafts in the table.
             # The next pass's graph would overwrite this one's result.
             residual = hidden.residual if is_last_pass else hidden.residual.clone()
             step.after_sampling.append(partial(self._drafter.follow, decodes, spans, residual, input_tokens))
