@@ -22,6 +22,8 @@ MAX_ITEMS = MAX_DECODE_ROWS + 2
 ITEMS_BYTES = 16 * (MAX_ITEMS + 1)
 STORE_WARPS = 16
 """The few rows of a decode pass are encoded by many warps each."""
+MANY_ROWS = 16
+"""A pass with more rows merges its splits in smaller blocks."""
 NEIGHBOUR_BYTES = 1152
 """The projection before attention takes this much more than half of an SM, and a block must fit beside it."""
 
@@ -77,7 +79,8 @@ def plan(target: Target, heads: Heads, rows: int, long_runs: bool) -> DecodePlan
     splits = {"STRIPE": layout.stripe, "MAX_SPLITS": max_splits}
     dealing = {**splits, "PARTS": parts, "MAX_ITEMS": MAX_ITEMS, "SMS": target.num_sms}
     merge_grid = heads.HEADS * ceil_div(heads.WIDTH, 128), rows
-    merge = Launch(heads.program("decode_merge", **splits), merge_grid, warps=8)
+    merge_warps = 2 if rows > MANY_ROWS else 8
+    merge = Launch(heads.program("decode_merge", **splits, WARPS=merge_warps), merge_grid, merge_warps)
 
     has_wgmma_form = target.arch == 90 and heads.INT8 and parts == 1 and layout.key_tiles > 1
     if has_wgmma_form and long_runs and rows >= LONG_RUN_ROWS:
@@ -89,7 +92,7 @@ def plan(target: Target, heads: Heads, rows: int, long_runs: bool) -> DecodePlan
         return DecodePlan(store, attend, merge, max_splits)
 
     unit_heads = ceil_div(heads.group, parts)
-    run_rows = 16 * layout.query_tiles // unit_heads
+    run_rows = 1 if rows == 1 else 16 * layout.query_tiles // unit_heads
     layout = layout._replace(query_tiles=ceil_div(run_rows * unit_heads, 16))
     sizes = {"RUN_ROWS": run_rows, "SLOTS": layout.slots, "BLOCKS_PER_SM": blocks_per_sm}
     program = heads.program("decode_attention", **dealing, **sizes)

@@ -133,6 +133,7 @@ class Consumer {
       UNROLL for (int i = 0; i < 2; i++) item.mask(softmaxes[i], 16 * warp_id(), first_key + i * TILE);
     }
     UNROLL for (int i = 0; i < 2; i++) softmaxes[i].find_references();
+    UNROLL for (int i = 0; i < 2; i++) softmaxes[i].exponentiate();
     u32 weights[2][Softmax::STEPS][4];
     float totals[2][2];
     UNROLL for (int i = 0; i < 2; i++) softmaxes[i].weigh(weights[i], totals[i], scales + i * TILE / 4);

@@ -10,6 +10,8 @@
 #include "split_sums.cuh"
 
 constexpr int UNITS = KV_HEADS * PARTS, UNIT_HEADS = ceil_div(GROUP, PARTS);
+// A lane has queries g and g + 8 of each 16. If no run has the second, the compiler drops the work on it.
+constexpr int LANE_QUERIES = RUN_ROWS * UNIT_HEADS > 8 ? 2 : 1;
 
 struct __align__(16) Item {
   int position, first_stripe;
@@ -46,7 +48,7 @@ template <int COLUMNS>
 DEVICE void store_split(const Partials& partials, const Item& item, const SplitSums<COLUMNS>& sums, u32 first_query,
                         int first_column) {
   const int split = u32(item.first_stripe) % MAX_SPLITS;
-  UNROLL for (int r = 0; r < 2; r++) {
+  UNROLL for (int r = 0; r < LANE_QUERIES; r++) {
     const u32 query = first_query + lane_id() / 4 + 8 * r, row = query / UNIT_HEADS;
     const int head = item.head_in_group(query), index = (item.row + row) * HEADS + item.kv_head() * GROUP + head;
     if (row < item.rows && head < GROUP) sums.store(r, partials, index * MAX_SPLITS + split, first_column);

@@ -81,14 +81,16 @@ DEVICE void weigh_tile(QueryTile& tile, const QueryOperands& queries, int first_
 #endif
   const Item item = *at.item;
   if (item.hides_some(first_key, TILE)) item.mask(softmax, first_query, first_key);
-  softmax.find_references();
+  softmax.find_references<LANE_QUERIES>();
+  softmax.exponentiate();
   u32 weights[2][4];
   float sums[2];
   softmax.weigh(weights, sums, scales);
   UNROLL for (int k = 0; k < 2; k++) {
+    if (LANE_QUERIES == 1) weights[k][1] = weights[k][3] = 0;
     tile.weights[index][k][lane] = {weights[k][0], weights[k][1], weights[k][2], weights[k][3]};
   }
-  const TileSummary summary = summarize(softmax, sums);
+  const TileSummary summary = summarize<LANE_QUERIES>(softmax, sums);
   if (lane % 4 == 0) tile.summaries[index][g] = summary;
 }
 

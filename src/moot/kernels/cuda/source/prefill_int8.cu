@@ -55,8 +55,10 @@ KERNEL(THREADS, 1) prefill_int8(const Args a) {
     UNROLL for (int k = 0; k < WIDTH / 32; k++) {
       times_blocks<KEYS, false>(scores, queries[k], stage.keys[0] + 256 * k, 8 * WIDTH, 128);
     }
+    Softmax softmax = flash.score<true>(tile, scores, stage.scales);
+    softmax.exponentiate();
     Weights weights;
-    flash.weigh(flash.score<true>(tile, scores, stage.scales), weights, stage.scales);
+    flash.weigh(softmax, weights, stage.scales);
     flash.count(weights);
     UNROLL for (int column = 0; column < VALUE_WIDTH; column += 32) {
       int products[16] = {};

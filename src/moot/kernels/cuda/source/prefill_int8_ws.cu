@@ -15,7 +15,7 @@ DEVICE void produce(const Walk& walk) {
 class Consumer {
  public:
   DEVICE Consumer(const Walk& walk, int index)
-      : walk(walk), index(index), flash(walk), products(index), scoring(index, 4), weighing(index, 8) {}
+      : walk(walk), index(index), flash(walk), products(index), turns(index, 4) {}
 
   DEVICE void run() {
     pipeline().load_queries(index, [&](int i) { return walk.a.queries + walk.index_of(64 * index + i) * WIDTH; });
@@ -30,8 +30,7 @@ class Consumer {
         add_tile<false>(tile);
       } while (++tile < end);
     }
-    scoring.end(index);
-    weighing.end(index);
+    turns.end(index);
     flash.finish();
   }
 
@@ -40,29 +39,32 @@ class Consumer {
   const int index;
   Int8Flash flash;
   const Products products;
-  const Turns<CONSUMERS> scoring, weighing;
+  const Turns<CONSUMERS> turns;
 
-  // Three consumers take turns at starting the scores and at the exponentials, and two at scaling the scores. Those
-  // were the fastest arrangements on an H100.
+  // Three consumers take turns at the exponentials, and two at scaling the scores. Those were the fastest arrangements
+  // on an H100. The compiler moves no exponential past the wait for the values, so that wait ends a turn of three.
   template <bool MASKED>
   DEVICE void add_tile(u32 tile) {
     const TokenScales* scales = pipeline().scales[tile % STAGES];
     int scores[KEYS / 2];
     pipeline().keys.take(tile);
-    if (CONSUMERS == 3) scoring.take();
     products.with_keys(scores, tile);
-    if (CONSUMERS == 3) scoring.pass();
-    pipeline().values.take(tile);
-    if (CONSUMERS == 2) scoring.take();
+    if (CONSUMERS == 2) {
+      pipeline().values.take(tile);
+      turns.take();
+    }
     wgmma_wait<0>();
     pin(scores);
 
+    Softmax softmax = flash.score<MASKED>(tile, scores, scales);
+    CONSUMERS == 2 ? turns.pass() : turns.take();
+    softmax.exponentiate();
+    if (CONSUMERS == 3) {
+      pipeline().values.take(tile);
+      turns.pass();
+    }
     Weights weights;
-    const Softmax softmax = flash.score<MASKED>(tile, scores, scales);
-    if (CONSUMERS == 2) scoring.pass();
-    if (CONSUMERS == 3) weighing.take();
     flash.weigh(softmax, weights, scales);
-    if (CONSUMERS == 3) weighing.pass();
 
     UNROLL for (int column = 0; column < WIDTH; column += COLUMNS) {
       int sums[COLUMNS / 2];

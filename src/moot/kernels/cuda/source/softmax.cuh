@@ -57,10 +57,11 @@ class TileSoftmax {
     }
   }
 
+  template <int QUERIES = 2>
   DEVICE void find_references() {
     float tops[4] = {LOWEST, LOWEST, LOWEST, LOWEST};
     UNROLL for (int i = 0; i < TOKENS / 2; i++) tops[i % 4] = fmaxf(tops[i % 4], scores[i]);
-    UNROLL for (int r = 0; r < 2; r++) set_reference(r, warp_max<4>(fmaxf(tops[2 * r], tops[2 * r + 1])));
+    UNROLL for (int r = 0; r < QUERIES; r++) set_reference(r, warp_max<4>(fmaxf(tops[2 * r], tops[2 * r + 1])));
   }
 
   // Does the same, unless it returns false because a query has no positive score. Hopper has an instruction for the
@@ -76,7 +77,12 @@ class TileSoftmax {
     return min(tops[0], tops[1]) > 0;
   }
 
-  // Gives the weights as A operands, and this lane's part of each query's denominator, in the same units.
+  // Turns the scores into weights, once the references are found.
+  DEVICE void exponentiate() {
+    UNROLL for (int i = 0; i < TOKENS / 2; i++) scores[i] = fast_exp2(scores[i] - offsets[row_of(i)]);
+  }
+
+  // Gives those weights as A operands, and this lane's part of each query's denominator, in the same units.
   DEVICE void weigh(u32 (&weights)[STEPS][4], float (&sums)[2], const TokenScales* scales) const {
     sums[0] = sums[1] = 0;
     UNROLL for (int page = 0; page < TOKENS / PAGE; page++) {
@@ -84,7 +90,7 @@ class TileSoftmax {
       if (INT8) read(inverse_value, scales[4 * page + lane_id() % 4].inverse_value);
       UNROLL for (int i = 8 * page; i < 8 * page + 8; i++) {
         const int r = row_of(i);
-        w[r][token_of(i)] = fast_exp2(scores[i] - offsets[r]);
+        w[r][token_of(i)] = scores[i];
         sums[r] = fmaf(w[r][token_of(i)], inverse_value[token_of(i)], sums[r]);
       }
       UNROLL for (int r = 0; r < 2; r++) {
@@ -99,7 +105,7 @@ class TileSoftmax {
   }
 
  private:
-  float scores[TOKENS / 2], offsets[2];  // a weight is 2^(score - offset)
+  float scores[TOKENS / 2], offsets[2] = {};  // a weight is 2^(score - offset)
 
   DEVICE void set_reference(int r, float top) {
     constexpr float LOG2_255 = 7.99435344f;

@@ -13,8 +13,14 @@ struct __align__(16) TileSummary {
 };
 
 // `totals` are the lane's parts, as `weigh` gives them.
+template <int QUERIES = 2>
 DEVICE TileSummary summarize(const TileSoftmax<TILE>& softmax, const float (&totals)[2]) {
-  return {{softmax.reference[0], softmax.reference[1]}, {warp_sum<4>(totals[0]), warp_sum<4>(totals[1])}};
+  TileSummary summary = {};
+  UNROLL for (int r = 0; r < QUERIES; r++) {
+    summary.reference[r] = softmax.reference[r];
+    summary.total[r] = warp_sum<4>(totals[r]);
+  }
+  return summary;
 }
 
 template <int COLUMNS>
