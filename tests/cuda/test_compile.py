@@ -4,15 +4,20 @@ These take a sample of each file's programs. A slow test takes them all.
 """
 
 import json
+from functools import partial
 
 import pytest
 import torch
 
 from moot.core.config import EngineConfig
 from moot.engine import Engine
-from moot.kernels.cuda import CudaKernels
+from moot.kernels.cuda import CudaKernels, prefill
 from moot.kernels.cuda.compiler import SOURCE
+from moot.kernels.cuda.gemm import Variant
+from moot.kernels.cuda.packing import Tiling
+from moot.kernels.cuda.routing import Rule
 from moot.kernels.cuda.target import Launch, Program
+from moot.kernels.specs import SILU
 from tests.support.cards import TARGETS
 from tests.support.compilers import assert_fits, barriers_in, report, static_shared_bytes
 from tests.support.engines import REFERENCE_MODELS, request, together
@@ -118,6 +123,21 @@ def test_no_request_needs_a_program_that_start_up_did_not_build(tmp_path, chunk)
     launched = {launch.program for launch in launcher.launches}
     assert launched <= ready
     assert {dict(program.defines).get("COLUMNS") for program in launched} >= {1, 2, 4, 8, 16, 32}
+
+
+@pytest.mark.parametrize("arch", [86, 90])
+@pytest.mark.parametrize(
+    ("output", "experts"), [("PROJECT", 0), ("UPDATE", 0), ("GATE", 0), ("GATE", 103), ("EXPERT", 512)]
+)
+def test_the_powers_of_two_meet_every_program_of_a_prefill_matmul(arch, output, experts):
+    """The dry run at start-up tries only those numbers of tokens."""
+    for rows in 128, 768, 2048, 2816, 5120, 12288, 24576:
+        tilings = (Tiling("NVFP4", 576, rows, 32),) * (2 if output == "GATE" else 1)
+        rule = Rule(experts, TOP_K=10 if experts else 1)
+        variant = Variant(tilings, True, rule, 0, 1, "BOTH", SILU.function, "TRIGGER_FIRST")
+        plan = partial(prefill._plan, TARGETS[arch], output, variant, num_local=0)
+        met = {plan(1 << power).program for power in range(14)}
+        assert {plan(tokens).program for tokens in range(1, 8193, 7)} <= met, rows
 
 
 @pytest.mark.slow

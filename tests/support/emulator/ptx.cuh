@@ -105,6 +105,7 @@ inline u32 reduce_max(u32 x) {
 inline u32 opaque(u32 value) { return value; }
 inline void wait_for_previous_kernel() {}
 inline void fence_async_units() {}
+inline void prefetch_to_l2(const void*, int) {}
 template <int COUNT> void shed_registers() {}
 template <int COUNT> void claim_registers() {}
 inline void add_to_memory(float* to, float x) { *to += x; }

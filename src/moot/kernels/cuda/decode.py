@@ -148,6 +148,8 @@ def _plan_split_k(target: Target, name: str, variant: Variant, most: int) -> Lau
     # Few enough to leave the next kernel its share of the registers, where it is to overlap.
     registers = 64 if matrices == 1 and target.has_mma else 72 if overlaps and routed else 128
     shape = {"WARPS": warps, "SPLIT_K_GROUPS": split_k_groups, "CHUNK": chunk, "COLUMNS": columns}
+    if routed:
+        shape["EARLY_EXPERTS"] = variant.early_experts(target, most)
     program = variant.program(name, **shape, REGISTERS=registers)
     return Launch(program, (blocks, 1), split_k_groups * warps, shared_bytes)
 

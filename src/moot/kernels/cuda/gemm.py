@@ -7,7 +7,7 @@ import torch
 
 from moot.kernels.cuda.packing import TiledMatrix, Tiling
 from moot.kernels.cuda.routing import CudaRouting, Rule, is_partial, local_experts
-from moot.kernels.cuda.target import Argument, Launch, Launcher, Program
+from moot.kernels.cuda.target import Argument, Launch, Launcher, Program, Target
 from moot.kernels.specs import SILU, Activation, Nonlinearity
 from moot.kernels.types import Activations, Phase
 
@@ -15,6 +15,9 @@ Factor = Literal["BOTH", "GATE_ONLY", "UP_ONLY"]
 """As in gated.cuh."""
 PdlMode = Literal["TRIGGER_FIRST", "WAIT_FIRST", "WAIT_LAST"]
 """As in decode_operands.cuh."""
+
+PREFETCH_BYTES = 8 << 20
+"""Memory idles while a pass is routed. Fetching more of the experts' weights in that time gains nothing."""
 
 _PLAIN, _TILING = Rule(), attrgetter("tiling")
 
@@ -37,6 +40,16 @@ class Variant(NamedTuple):
     @property
     def top_k(self) -> int:
         return self.rule.TOP_K
+
+    def early_experts(self, target: Target, tokens: int) -> int:
+        """Return how many of the first experts L2 is to fetch before it is known that any token wants them.
+
+        That pays only in a pass that makes at least as many choices as there are experts.
+        """
+        if target.arch != 90 or self.partial or tokens * self.top_k < self.experts:
+            return 0
+        expert_bytes = sum(each.tiles * each.steps * each.staged_bytes for each in self.tilings)
+        return min(self.experts, PREFETCH_BYTES // expert_bytes)
 
     def program(self, name: str, **defines: int | str) -> Program:
         encodings = zip(("FIRST", "SECOND"), (tiling.encoding for tiling in self.tilings), strict=False)

@@ -20,28 +20,33 @@ MAX_STAGES = 4
 MAX_HOPPER_STAGES = 8
 MAX_CHUNKS = 5
 CHUNKS = (4, 2, 1)
-"""A block with an SM of Hopper to itself takes the most steps to a stage that leave room for four stages."""
+"""A block with an SM of Hopper to itself takes the most steps to a stage that leave room for three stages."""
 STAGED_TOKEN_BYTES = {"GATE": 4 * 36, "EXPERT": 4 * 68, "UNGATED": 4 * 68}
 """A 16-bit output passes through this much shared memory for each token, as in prefill_sums.cuh."""
-SHORT_SHAPES = ((1, 32), (1, 64), (2, 64), (2, 128))
+SHORT_SHAPES = ((1, 32), (1, 64), (1, 128), (2, 128))
 """A short prompt's dense matmul takes the first of these bands and widths that leaves each block an SM.
 
 No sum is split, so a block's time is that of its chain of steps, and the smaller shapes have quicker steps.
 """
+STAGED_SHORT_SHAPES = ((2, 64), (2, 128))
+"""These take their place for a 16-bit output, which needs two bands."""
 FEW_TOKENS_PER_EXPERT = 16
-"""Up to this many, a matmul of experts only streams weights, and many small blocks do that best."""
+"""Up to this many, a matmul of experts only streams weights, and the narrowest tile does that best."""
+SCARCE_TOKENS_PER_EXPERT = 2
+"""Up to this many, there are too few tiles for Hopper's warp-specialized kernel."""
 
 
 def multiply(launcher: Launcher, output: Output, gemm: GemmArgs, out: Tensor, scale: float = 1.0) -> None:
     x, matrices, routing, _, activation, _ = gemm
     first = matrices[0]
-    tokens = gemm.tokens
+    tokens, variant = gemm.tokens, gemm.variant
     experts = local_experts(routing)
     pairs = (routing.counts, routing.lists, routing.weights) if routing else (None, None, None)
     launcher.run(
-        _plan(launcher.target, output, gemm.variant, tokens, experts[1]),
+        _plan(launcher.target, output, variant, tokens, experts[1]),
         *(first.pointers, matrices[-1].pointers, x.values, x.squares, out, *pairs, *experts, tokens),
         *(first.tiling.rows, first.tiling.steps, out.stride(0), scale, float(activation.limit)),
+        variant.early_experts(launcher.target, tokens) if routing else 0,
     )
 
 
@@ -99,10 +104,12 @@ def _plan(target: Target, output: Output, variant: Variant, tokens: int, num_loc
 def _short_shape(target: Target, matmul: _Matmul) -> tuple[int, int] | None:
     """Return the bands and the width for a short prompt's tiles, or None if the prompt is not short."""
     if matmul.experts:
-        return (2, 32) if matmul.tokens_per_expert <= FEW_TOKENS_PER_EXPERT else None
-    for bands, width in SHORT_SHAPES if target.arch == 90 else SHORT_SHAPES[:2]:
+        most = SCARCE_TOKENS_PER_EXPERT if target.arch == 90 else FEW_TOKENS_PER_EXPERT
+        return (2, 32) if matmul.tokens_per_expert <= most else None
+    shapes = STAGED_SHORT_SHAPES if matmul.output in STAGED_TOKEN_BYTES else SHORT_SHAPES
+    for bands, width in shapes:
         blocks = 2 // bands * matmul.strips(2) * matmul.tiles(width)
-        if blocks <= target.num_sms and (bands == 2 or matmul.output not in STAGED_TOKEN_BYTES):
+        if blocks <= target.num_sms and (target.arch == 90 or (bands == 1 and width <= 64)):
             return bands, width
     return (2, 64) if matmul.tokens <= 64 else None
 
@@ -118,7 +125,7 @@ def _plan_blocks(target: Target, matmul: _Matmul, bands: int, width: int) -> Lau
         room = target.shared_share(resident if matmul.experts else 2)
         if not matmul.experts and grid[0] * grid[1] <= target.num_sms:
             room = target.shared_bytes
-            chunk = next(n for n in CHUNKS if n == 1 or 4 * n * stage_bytes <= room)
+            chunk = next(n for n in CHUNKS if n == 1 or 3 * n * stage_bytes <= room)
         stages = min(MAX_HOPPER_STAGES if chunk == 1 else MAX_CHUNKS, max(3, room // (chunk * stage_bytes)))
     else:
         stages = min(MAX_STAGES, max(2, target.shared_share(resident) // stage_bytes))
@@ -127,7 +134,9 @@ def _plan_blocks(target: Target, matmul: _Matmul, bands: int, width: int) -> Lau
 
 
 def _plan_warp_specialized(target: Target, matmul: _Matmul) -> Launch:
-    width = 64 if matmul.experts and matmul.tokens_per_expert < 48 else 128
+    width = 128
+    if matmul.experts and matmul.tokens_per_expert < 48:
+        width = 32 if matmul.tokens_per_expert <= FEW_TOKENS_PER_EXPERT else 64
     stage_bytes = matmul.stage_bytes(width, bands=2, warpgroups=2)
     staging = 2 * width * STAGED_TOKEN_BYTES.get(matmul.output, 0)
     static = 1024 * (1 + ceil_div(matmul.variant.experts, 128))  # This holds `Tiles` and the ring's barriers.

@@ -64,6 +64,8 @@ KERNEL_WITHIN(REGISTERS) decode_gate(const Args a) {
     return job;
   };
 
+  if (EARLY_EXPERTS) a.gate.prefetch(EARLY_EXPERTS * tiles, a.shape.steps);
+  if (EARLY_EXPERTS && MATRICES == 2) up.prefetch(EARLY_EXPERTS * tiles, a.shape.steps);
   groups.clear();
   dot.find_factors(a.tokens);  // the router has waited for these
   wait_for_previous_kernel();

@@ -5,6 +5,10 @@
 #include "local_experts.cuh"
 #include "routing.cuh"
 
+#ifndef EARLY_EXPERTS
+#define EARLY_EXPERTS 0  // L2 has fetched this many of the first experts, so their groups are listed first
+#endif
+
 struct Groups {
   static constexpr bool LISTED = COLUMNS > 1 || PARTIAL;  // Otherwise each pair is its own group.
   u64 tokens_of[EXPERTS];
@@ -65,19 +69,24 @@ struct Groups {
   }
 
  private:
-  u32 leading[MAX_ROWS * TOP_K / 32];  // Each pair has a bit, which is set if it is a leader.
+  static constexpr int PASSES = EARLY_EXPERTS ? 2 : 1;
+  u32 leading[PASSES * MAX_ROWS * TOP_K / 32];  // In each pass a pair has a bit, which is set if the pass lists it.
 
   DEVICE void note(int pair, int token, int expert) {
     expert_of[pair] = expert;
     if (COLUMNS > 1) atomicOr(reinterpret_cast<u32*>(tokens_of + expert) + token / 32, 1u << token % 32);
   }
 
-  // Lists the leaders in the order of their pairs. The warps take turns at 32 pairs.
+  // Lists the leaders in the order of their pairs, with those of any early experts in a pass before the others. The
+  // warps take turns at 32 pairs.
   DEVICE void list_leaders(const LocalExperts& local_experts, int pairs, int warp) {
-    const int words = ceil_div(pairs, 32), warps = blockDim.x / 32;
+    const int pass_words = ceil_div(pairs, 32), words = PASSES * pass_words, warps = blockDim.x / 32;
+    const auto is_first_pass = [&](int word) { return PASSES == 1 || word < pass_words; };
+    const auto pair_of = [&](int word) { return 32 * (is_first_pass(word) ? word : word - pass_words) + lane_id(); };
     NO_UNROLL for (int word = warp; word < words; word += warps) {
-      const int pair = 32 * word + lane_id();
+      const int pair = pair_of(word);
       const bool leads = pair < pairs && local_experts.has(expert_of[pair]) &&
+                         (PASSES == 1 || is_first_pass(word) == (expert_of[pair] < EARLY_EXPERTS)) &&
                          __popcll(tokens_of[expert_of[pair]] & ((1ull << pair / TOP_K) - 1)) % COLUMNS == 0;
       const u32 ballot = __ballot_sync(~0u, leads);
       if (lane_id() == 0) leading[word] = ballot;
@@ -87,7 +96,7 @@ struct Groups {
       int before = 0;
       _Pragma("unroll 4") for (int earlier = 0; earlier < word; earlier++) before += __popc(leading[earlier]);
       const u32 own = leading[word];
-      if (own >> lane_id() & 1) leaders[before + __popc(own & ((1u << lane_id()) - 1))] = 32 * word + lane_id();
+      if (own >> lane_id() & 1) leaders[before + __popc(own & ((1u << lane_id()) - 1))] = pair_of(word);
       if (word == words - 1 && lane_id() == 0) size = before + __popc(own);
     }
     __syncthreads();

@@ -127,6 +127,7 @@ KERNEL(WARPGROUP_THREADS, BLOCKS_PER_SM) prefill_matmul(const Args a) {
   // The list borrows the stages' memory before they are used, since more memory could cost an SM a block.
   Tiles& tiles = *reinterpret_cast<Tiles*>(shared_memory());
   static_assert(CHUNK == 1 || !EXPERTS, "the experts' weights are not known before the wait");
+  a.prefetch();
   if (CHUNK == 1) wait_and_release();
   if (EXPERTS) tiles.list(a), __syncthreads();
   if (blockIdx.y >= tiles.size(a)) return;

@@ -86,6 +86,7 @@ DEVICE int multiply(const Args& a, Steps& ring, int stage, int warpgroup) {
 KERNEL(WS_THREADS, 1) prefill_matmul_ws(const Args a) {
   __shared__ Tiles tiles;
   Steps ring;
+  a.prefetch();
   wait_and_release();
   if (EXPERTS) tiles.list(a);
   __syncthreads();

@@ -28,7 +28,13 @@ struct Args {
   LocalExperts local_experts;
   int tokens, rows, steps, out_stride;
   float scale, limit;
+  int early_experts;  // L2 fetches this many experts while the tokens are still being routed
 
+  DEVICE void prefetch() const {
+    if (!EXPERTS || OUTPUT == EXPERT) return;
+    first.prefetch(early_experts * 4 * bands(), steps);
+    if (OUTPUT == GATE) second.prefetch(early_experts * 4 * bands(), steps);
+  }
   DEVICE int bands() const { return ceil_div(rows, 64); }
   DEVICE int strips() const { return OUTPUT == GATE ? bands() : ceil_div(bands(), BANDS); }
 };

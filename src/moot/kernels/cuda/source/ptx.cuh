@@ -91,6 +91,13 @@ DEVICE void stream16_or_zero(char* to, int offset, const void* from, bool copy) 
 #endif
 }
 
+// Asks L2 to fetch a multiple of 16 bytes. Only Hopper has been timed with this, so other cards skip it.
+DEVICE void prefetch_to_l2(const void* from, int bytes) {
+#if ARCH == 90
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+#endif
+}
+
 DEVICE void commit_copies() {
 #if ARCH >= 80
   asm volatile("cp.async.commit_group;" ::: "memory");

@@ -10,7 +10,7 @@ struct Args {
 };
 
 KERNEL(128, 1) route(const Args a) {
-  wait_and_release();
+  release_and_wait();  // the router waited before its release, and the experts' kernel has weights to prefetch
   const int token = 4 * blockIdx.x + warp_id(), pair = token * TOP_K + lane_id();
   if (token >= a.tokens) return;
   const int expert = a.router.choose(token);

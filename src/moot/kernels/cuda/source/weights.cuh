@@ -131,5 +131,12 @@ struct Matrix : Weights {
   DEVICE const char* super(int tile, int steps, int step) const {
     return supers + u64(u32(tile * ceil_div(steps, 4) + step / 4)) * 64;
   }
+  // Has L2 fetch the first `tiles` tiles. The work goes to the blocks that start while the router still has some SMs.
+  DEVICE void prefetch(int tiles, int steps) const {
+    constexpr u32 EARLY_BLOCKS = 96;
+    const int block = blockIdx.y * gridDim.x + blockIdx.x, blocks = min(gridDim.x * gridDim.y, EARLY_BLOCKS);
+    NO_UNROLL for (int tile = threadIdx.x * blocks + block; block < blocks && tile < tiles; tile += blockDim.x * blocks)
+      prefetch_to_l2(record(tile, steps, 0), steps * E::BYTES);
+  }
   DEVICE Finish finish(int row) const { return {row_scale[row], bias ? bias[row] : 0, E::GAIN}; }
 };
