@@ -3,20 +3,21 @@
     python benchmarks/families.py [NAME...]    # of benchmarks/models; all of LAYERS by default
 
 Decode's limit counts the weights, cache and recurrent state that a step must read, and the state that it must
-write. Prefill's TFLOP/s count only the layers' matmuls with weights, and not attention's own products.
+write. Prefill's TFLOP/s count the layers' matmuls and their mixers' own products. The figure in brackets
+leaves the mixers out.
 """
 
 import random
 import sys
 import time
 from pathlib import Path
+from statistics import fmean
 
 from moot.bench.local import LocalEngine
 from moot.bench.rows import NEW_TOKENS, parse_row
 from moot.core.config import EngineConfig
-from moot.diagnose.description import cache_bytes, describe, token_bytes
+from moot.diagnose.description import cache_bytes, token_bytes, token_weights
 from moot.engine import Engine
-from moot.quant.policy import WeightRole
 
 MODELS = Path(__file__).with_name("models")
 LAYERS = {
@@ -62,10 +63,14 @@ def decode_limit(engine: Engine, context: int, requests: int = 1) -> float:
     return requests * BYTES_PER_SECOND / (routed + rest + requests * cache)
 
 
-def flops_per_token(engine: Engine) -> int:
-    tables = (WeightRole.EMBEDDING, WeightRole.HEAD)
-    unused = [weight.stored.shape for weight in engine.source.meta_weights if weight.use in tables]
-    return 2 * (describe(engine.source).active_parameters - sum(rows * columns for rows, columns in unused))
+def matmul_flops(engine: Engine) -> float:
+    return 2 * token_weights(engine.source, engine.source)
+
+
+def mixer_flops(engine: Engine, tokens: int) -> float:
+    """Return the mean over a prompt's tokens. An endless chunk leaves out MLA's expansion, a matmul."""
+    specs = engine.source.meta_model.cache_specs
+    return fmean(sum(spec.prefill_operations(seen, sys.maxsize) for spec in specs) for seen in range(tokens))
 
 
 def measure(name: str) -> str:
@@ -86,7 +91,9 @@ def measure(name: str) -> str:
             limit = decode_limit(engine, context)
             figures.append(f"at {context:,}, {speed:.0f} tokens/s of {limit:.0f}, {speed / limit:.0%}")
         speed = PREFILL.measure(subject)
-        figures.append(f"prefill {speed:.0f} tokens/s, {speed * flops_per_token(engine) / 1e12:.0f} TFLOP/s")
+        matmuls, mixers = matmul_flops(engine), mixer_flops(engine, PREFILL.prompt_tokens)
+        rates = f"{speed * (matmuls + mixers) / 1e12:.0f} TFLOP/s ({speed * matmuls / 1e12:.0f})"
+        figures.append(f"prefill {speed:.0f} tokens/s, {rates}")
     return f"{name}, {LAYERS[name]} layers: " + "; ".join(figures)
 
 
