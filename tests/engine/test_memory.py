@@ -60,6 +60,8 @@ def test_offloading_does_without_a_damaged_mtp_head_when_told_to(tmp_path):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_closed_engine_holds_no_weights_or_caches(device):
+    gc.collect()  # Earlier tests leave memory too, such as the workspace of PyTorch's own matmuls.
+    before = torch.cuda.memory_allocated()
     engine = engine_for(case_folder("qwen3.5-moe-mixed"), device)
     alone(engine, request([5] * 40, max_tokens=20))
     runner = engine.runner
@@ -71,4 +73,4 @@ def test_a_closed_engine_holds_no_weights_or_caches(device):
     finally:
         gc.enable()
     if device == "cuda":
-        assert torch.cuda.memory_allocated() < 64 << 20
+        assert torch.cuda.memory_allocated() - before < 64 << 20

@@ -235,7 +235,9 @@ def test_a_real_card_passes(case, caplog):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["coder-nvfp4", "hybrid-nvfp4"])
 def test_a_real_model_is_checked_whole_within_two_seconds(name, caplog):
-    engine_for(REFERENCE_MODELS / name, "cuda", load_format="dummy").close()
+    # By default its cache would take the memory that other tests need meanwhile.
+    small = {"max_model_len": 32768, "kv_cache_memory_bytes": 4 << 30}
+    engine_for(REFERENCE_MODELS / name, "cuda", load_format="dummy", **small).close()
     assert float(re.search(r"this card \((.*) s\)\n", caplog.text)[1]) <= 2
 
 

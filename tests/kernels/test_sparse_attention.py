@@ -70,9 +70,9 @@ def test_a_conversation(kernels, shape, dtype, has_images, int8):
     spec = sparse_spec(*shape, rope_axes=axes, rope_amplitude=1.1, key_balance=balance)
     inputs = [sparse_inputs(spec, 90), sparse_inputs(spec, 30)]
     rope_positions = torch.randint(500, (3, 90), dtype=torch.int32) if has_images else None
-    ours, reference = (
-        Layer(each, spec, inputs, rope_positions, int8) for each in (kernels, ReferenceKernels(dtype=dtype))
-    )
+    ours = Layer(kernels, spec, inputs, rope_positions, int8)
+    # An old card has only float16, whatever was asked for.
+    reference = Layer(ReferenceKernels(dtype=kernels.dtype), spec, inputs, rope_positions, int8)
     for phase, *pieces in [
         (PREFILL, (0, 0, 2)),
         (PREFILL, (1, 0, 25), (0, 2, 79)),
