@@ -31,7 +31,10 @@ class Entry:
 class _Idle(OrderedDict[Entry, None]):
     """Entries that nobody holds, least recently used first."""
 
-    num_pages = 0
+    __slots__ = ("num_pages",)
+
+    def __init__(self) -> None:
+        self.num_pages = 0
 
 
 class PagePool:
