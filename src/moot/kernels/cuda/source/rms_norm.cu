@@ -41,7 +41,7 @@ DEVICE void store8(float* row, int column, int width, const float (&x)[8]) {
 KERNEL(THREADS, 4) rms_norm(const Args a) {
   __shared__ float warp_squares[THREADS / 32];
   float weight[8];
-  if (UNDEFERRED) load8(a.norm_weight, 8 * threadIdx.x, a.width, weight);
+  load8(a.norm_weight, 8 * threadIdx.x, a.width, weight);
   UNDEFERRED ? release_and_wait() : wait_and_release();
   const u64 token = blockIdx.x;
   const int padded = ceil_div(a.width, 64) * 64;
@@ -75,7 +75,7 @@ KERNEL(THREADS, 4) rms_norm(const Args a) {
 
   for (int column = 8 * threadIdx.x; column < padded; column += 8 * THREADS) {
     load8(residual, column, a.width, x);
-    if (!UNDEFERRED || column >= 8 * THREADS) load8(a.norm_weight, column, a.width, weight);
+    if (column >= 8 * THREADS) load8(a.norm_weight, column, a.width, weight);
     UNROLL for (int i = 0; i < 8; i += 2) {
       const int pair = (column + i) / 2;
       a.out[token * padded / 2 + (a.for_prefill ? prefill_order(pair) : pair)] =
