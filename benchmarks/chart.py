@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
-ROW = re.compile(r"^\| `([\w-]+)` \| (\w+ \w+) \| ([\d,]+) \| ([\d,]+) \|([ \d,]*)\|", re.MULTILINE)
+ROW = re.compile(r"^\| `([\w-]+)` \| (\w+ \w+) \| ([\d,]+)(?: †)? \| ([\d,]+) \|([ \d,]*)\|", re.MULTILINE)
 LEFT, TOP, PITCH, VLLM_WIDTH, WIDTH = 220, 56, 26, 80, 780
 MOOT, LIMIT, INK = "#1f6feb", "#d8dee4", "#24292f"
 
