@@ -3,12 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from moot.core.version import __version__
+
 if TYPE_CHECKING:
     from moot.core.sampling import SamplingParams
     from moot.llm import LLM
 
-__all__ = ["LLM", "SamplingParams"]
-__version__ = "0.1.0"
+__all__ = ["LLM", "SamplingParams", "__version__"]
 
 _HOMES = {"LLM": "moot.llm", "SamplingParams": "moot.core.sampling"}
 

@@ -5,12 +5,12 @@ from typing import Any
 from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
-from moot import __version__
 from moot.api import chat_completions, completions, infill, messages, page, responses, status, tokenize
 from moot.api.admission import AdmissionMiddleware
 from moot.api.errors import handle_errors
 from moot.api.service import Service
 from moot.api.wrong_routes import explain_wrong_routes
+from moot.core.version import __version__
 
 _JSON: dict[str, Any] = {"application/json": {}}
 _FAILURES: dict[int | str, dict[str, Any]] = {
