@@ -35,7 +35,7 @@ from tests.support.kernels import attention_spec, make_batch, pack, random_weigh
 from tests.support.mixers import delta_inputs, delta_spec, mamba_spec
 from tests.support.sparse import ngram_spec, sparse_inputs, sparse_spec
 
-PASSES = [*((Phase.DECODE, 1 << n) for n in range(7)), (Phase.PREFILL, 64), (Phase.PREFILL, 8192)]
+PASSES = [*((Phase.DECODE, 1 << n) for n in range(7)), *((Phase.PREFILL, n) for n in (16, 64, 8192))]
 DEPTH = 100_000
 """The passes start at this position, where prefill attention needs all its kernels."""
 
