@@ -107,8 +107,10 @@ class Runner:
 
     def _decode(self, step: PendingStep, decodes: list[ScheduledRequest], *, is_last_pass: bool) -> None:
         spans = spans_of(decodes)
+        input_tokens = None
         if any(MTP_DRAFT in scheduled.drafts for scheduled in decodes):
-            step.watch_mtp_drafts(decodes, spans, self._slots.tokens(spans))
+            input_tokens = self._slots.tokens(spans)
+            step.watch_mtp_drafts(decodes, spans, input_tokens)
         # The device is often idle by now, so whatever can wait comes after the launch.
         staged = self._slots.staged(row_numbers(spans)).view(-1, spans[-1].row + spans[-1].length)
         hidden = self._graphs([staged], any(span.is_long_run for span in spans))
@@ -116,7 +118,8 @@ class Runner:
         self.on_routes(hidden.routes)
         self._apply_head(step, decodes, spans, rows, hidden.normed)
         if self._drafter:
-            input_tokens = self._slots.tokens(spans)  # The sampler will overwrite the drafts in the table.
+            if input_tokens is None:  # The sampler will overwrite the drafts in the token table.
+                input_tokens = self._slots.tokens(spans)
             # The next pass's graph would overwrite this one's result.
             residual = hidden.residual if is_last_pass else hidden.residual.clone()
             step.after_sampling.append(partial(self._drafter.follow, decodes, spans, residual, input_tokens))
