@@ -79,6 +79,9 @@ def test_there_is_a_guess_wherever_there_is_a_match_and_it_copies_one(seed):
     ends = [end for end in range(1, len(tokens)) if match_length(tokens, end, longest) >= shortest]
     copies = [list(islice(cycle(tokens[end:]), 5)) for end in ends]
     assert guessed(lookup, 5) in (copies or [[]])
+    for token, evidence in islice(lookup.guesses(), 1):
+        supporting = max(match_length(tokens, end, longest) for end in ends if tokens[end] == token)
+        assert evidence.length_class == supporting.bit_length() - 1
 
 
 def test_matches_outvote_each_other_by_number_length_and_nearness():
