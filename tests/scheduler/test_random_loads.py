@@ -17,6 +17,7 @@ def run_load(seed, patch):
     chance, seen = random.Random(seed), Counter()
     windows, states, drafts, has_host, has_disk = (chance.random() < 0.5 for _ in range(5))
     context, chunk, others = chance.randint(8, 20), chance.choice([1, 16, 32, chance.randint(2, 70)]), {}
+    chunk = max(chunk, PAGE_TOKENS) if states else chunk  # The memory plan does the same.
     if windows:
         window = others["window"] = chance.randint(1, 40)
         others["window_pages"] = pages_for(chunk) + window_claim(window, 1000) + chance.randrange(20)

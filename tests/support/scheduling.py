@@ -184,6 +184,8 @@ class Device:
             source = self.tables["states", scheduled.slot][0]
             saves = [(self._accepted_end(scheduled), source)]
         assert (source is None) == (scheduled.position == 0) and saves[-1][0] == self._accepted_end(scheduled)
+        if is_prefill:  # A GPU's bits would otherwise depend on where the prompt was cut.
+            assert all(start % PAGE_TOKENS == 0 for start in (scheduled.position, *dict(saves[:-1])))
         for page in () if source is None else self._pages("states", source):
             assert self.memory[page] == {"state": self._history(scheduled, scheduled.position - 1)}
         for end, target in saves:

@@ -44,7 +44,10 @@ class Span:
 
 @dataclass(frozen=True)
 class StateSegment:
-    """These consecutive prefill rows read a recurrent state from one state slot and write it to `target`."""
+    """These consecutive prefill rows read a recurrent state from one state slot and write it to `target`.
+
+    How a prompt is cut into segments changes no bit, provided that each starts a page.
+    """
 
     row: int
     length: int

@@ -95,6 +95,8 @@ class Planner:
         """The context that is asked for. Without --max-model-len, the plan's may be shorter."""
         chunk_tokens = config.max_num_batched_tokens or DEFAULT_CHUNK_TOKENS[device_type]
         self._chunk_tokens = min(chunk_tokens, self.context * config.max_num_seqs)
+        if any(spec.is_recurrent for spec in model.cache_specs):  # Its prompts are cut only between pages.
+            self._chunk_tokens = max(self._chunk_tokens, PAGE_TOKENS)
 
         self.specs = specs = [*model.cache_specs, *([model.mtp_head.cache_spec] if model.mtp_head else [])]
         int8 = config.kv_cache_dtype == "int8"

@@ -41,12 +41,17 @@ class ChunkPolicy:
     A step either finishes prompts or advances one long one, so a short prompt never waits for a long chunk in
     its own step. Set `streams_weights` if experts cross PCIe in each step, which makes small chunks dear.
     `attention_share` is the share of the model's mixers that attend. A recurrent one costs no more at depth.
+    A prompt is cut only at multiples of `alignment`.
     """
 
-    def __init__(self, chunk_tokens: int, *, streams_weights: bool, attention_share: float) -> None:
+    def __init__(
+        self, chunk_tokens: int, *, streams_weights: bool, attention_share: float, alignment: int
+    ) -> None:
+        assert chunk_tokens >= alignment
         self.spent = 0.0
         """The cost of the step that is being planned."""
         self._chunk_tokens = chunk_tokens
+        self._alignment = alignment
         self._depth = ATTENTION_DEPTH / attention_share
         self._full_cost = cost(0, chunk_tokens, self._depth)
         self._lone_budget = float("inf") if streams_weights else LONE_BUDGET * self._full_cost
@@ -115,7 +120,8 @@ class ChunkPolicy:
         if not self._fits(sequence):
             length = min(length, self._tokens_left)
             if cost(sequence.num_computed, length, self._depth) > self._chunk_budget:
-                length = max(1, longest_within(sequence.num_computed, self._chunk_budget, self._depth))
+                length = longest_within(sequence.num_computed, self._chunk_budget, self._depth)
+            length = min(max(length - length % self._alignment, self._alignment), _remaining(sequence))
             self._rest_steps = REST_STEPS
             self._tokens_left = length  # Nothing else joins a long chunk.
         self.spent += cost(sequence.num_computed, length, self._depth)

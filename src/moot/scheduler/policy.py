@@ -41,7 +41,10 @@ class Scheduler:
         """In order of admission."""
         self.num_preemptions = 0
         self._chunks = ChunkPolicy(
-            chunk_tokens, streams_weights=streams_weights, attention_share=attention_share
+            chunk_tokens,
+            streams_weights=streams_weights,
+            attention_share=attention_share,
+            alignment=PAGE_TOKENS if pools.state_pages else 1,  # A GPU's recurrence takes a page at a time.
         )
         self._may_prefill = may_prefill
         self._decode_step_tokens = max(1, int(DECODE_STEP_SHARE * chunk_tokens))

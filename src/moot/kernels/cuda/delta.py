@@ -1,4 +1,4 @@
-"""Launches Gated DeltaNet: decode is one kernel, and prefill is three. Mamba-2 ends in its own norm."""
+"""Launches Gated DeltaNet: decode is one kernel, and prefill is four. Mamba-2 ends in its own norm."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -20,10 +20,13 @@ DECODE_REGISTERS = 160
 """With 128 registers, a fourth block fits on an SM, but some values spill."""
 PREPARE_RUN = 8
 """A warp of delta_prepare takes this many rows."""
-SCAN_RUN = 16
-"""A block of delta_scan fetches this many tokens at a time."""
-SCAN_UNROLLED = 8
-"""The compiler may interleave the instructions of this many tokens."""
+TILE = 16
+"""Prefill's recurrence takes this many tokens at a time. They are a page, so no prompt is cut inside a tile."""
+FACTORS_BYTES = 80
+"""This is the size of `Factors` in delta_segments.cuh."""
+SCAN_WARPS = (1, 2, 4)
+"""A block of delta_scan multiplies with the fewest of these warps that leave it an SM. Each has 16 columns."""
+SCAN_STAGES = 4
 
 
 class Shape(NamedTuple):
@@ -39,6 +42,7 @@ class Shape(NamedTuple):
     MAMBA: int
     SIGMOID_GATE: int
     WARPS: int
+    """A block of decode has this many."""
 
     @classmethod
     def of(cls, spec: DeltaSpec, dtype: torch.dtype) -> "Shape":
@@ -57,7 +61,7 @@ class Shape(NamedTuple):
 
     @property
     def strips(self) -> int:
-        """A head's matrix is cut into this many strips of columns, one for each block."""
+        """Decode cuts a head's matrix into this many strips of columns, one for each block."""
         return self.VALUE_DIM // (8 * self.WARPS)
 
     def program(self, name: str, **defines: int) -> Program:
@@ -99,15 +103,17 @@ def gated_delta_rule(
         return out
 
     assert sum(segment.length for segment in batch.segments) == rows
-    keys = inputs.new_empty(rows, spec.num_key_heads, 2 * spec.key_dim)
-    gates = inputs.new_empty(rows, heads, 4)
-    prepare, scan, finish = _plan_prefill(launcher.target, shape)
+    keys = inputs.new_empty(rows, spec.num_key_heads, 2 * spec.key_dim, dtype=dtype)
+    factors = inputs.new_empty(rows, heads, FACTORS_BYTES, dtype=torch.uint8)
+    prepare, solve, scan, finish = _plan_prefill(launcher.target, shape)
     warps_per_row = spec.num_key_heads + ceil_div(columns, 256)
     for first in range(0, len(batch.segments), MAX_SEGMENTS):
         segments = batch.segments[first : first + MAX_SEGMENTS]
-        arguments: tuple[Argument, ...] = (*layer, keys, values, gates, *_segment_fields(segments))
+        arguments: tuple[Argument, ...] = (*layer, keys, values, factors, *_segment_fields(segments))
         runs = 1 + sum((segment.length - 1) // PREPARE_RUN for segment in segments)
         launcher.run(Launch(prepare, (ceil_div(warps_per_row, 4), runs), warps=4), *arguments)
+        tiles = sum(ceil_div(segment.length, TILE) for segment in segments)
+        launcher.run(Launch(solve, (spec.num_key_heads, tiles), warps=1), *arguments)
         launcher.run(scan, *arguments)
     if spec.mamba:
         finish_mamba()
@@ -139,14 +145,21 @@ def _arrivals(launcher: Launcher, heads: int) -> Tensor:
 
 
 @cache
-def _plan_prefill(target: Target, shape: Shape) -> tuple[Program, Launch, Program]:
-    shared_bytes = 2 * SCAN_RUN * (8 * shape.KEY_DIM + 32 * shape.WARPS + 16)  # two stages of `Token`
-    if shape.strips * shape.VALUE_HEADS <= target.num_sms:
+def _plan_prefill(target: Target, shape: Shape) -> tuple[Program, Program, Launch, Program]:
+    sizes = [warps for warps in SCAN_WARPS if shape.VALUE_DIM % (16 * warps) == 0]
+    all_warps = shape.VALUE_HEADS * shape.VALUE_DIM // 16
+    warps = next((warps for warps in sizes if all_warps <= warps * target.num_sms), sizes[-1])
+    grid = shape.VALUE_DIM // (16 * warps), shape.VALUE_HEADS
+    stages = SCAN_STAGES if target.has_async_copies else 2
+    token_bytes = 4 * shape.KEY_DIM + 64 * warps + FACTORS_BYTES
+    shared_bytes = stages * TILE * token_bytes
+    if grid[0] * grid[1] <= target.num_sms:
         # A block claims over half of an SM's shared memory, so that no SM takes two of them.
         shared_bytes = max(shared_bytes, target.shared_share(2) + 16)
-    scan = shape.program("delta_scan", MAX_SEGMENTS=MAX_SEGMENTS, RUN=SCAN_RUN, UNROLLED=SCAN_UNROLLED)
+    scan = shape.program("delta_scan", MAX_SEGMENTS=MAX_SEGMENTS, SCAN_WARPS=warps, STAGES=stages)
     return (
         shape.program("delta_prepare", MAX_SEGMENTS=MAX_SEGMENTS, RUN=PREPARE_RUN),
-        Launch(scan, (shape.strips, shape.VALUE_HEADS), shape.WARPS, shared_bytes),
+        shape.program("delta_solve", MAX_SEGMENTS=MAX_SEGMENTS),
+        Launch(scan, grid, 2 * warps, shared_bytes),
         shape.program("delta_finish"),
     )

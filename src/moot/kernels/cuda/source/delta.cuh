@@ -1,7 +1,7 @@
-// Prefill and decode share this arithmetic of Gated DeltaNet. Every product that meets a sum is spelled out, so that
-// each inlined copy rounds alike.
+// Prefill and decode share these parts of Gated DeltaNet. Every product that meets a sum is spelled out, so that each
+// inlined copy rounds alike.
 //
-// A head's "channels" are its q, k and v. Its part of a state slot holds the matrix, in the order of `State`, then the
+// A head's "channels" are its q, k and v. Its part of a state slot holds the matrix, in the order of `quad_at`, then the
 // last PAST inputs of its channels, oldest first, and then the position at which the log starts. The log follows the
 // last head. `DeltaSpec` explains it.
 //
@@ -14,7 +14,6 @@ constexpr int MATRIX = KEY_DIM * VALUE_DIM, LOG_START = MATRIX + PAST * CHANNELS
 constexpr int VALUES = VALUE_HEADS * VALUE_DIM, OUT_PAIRS = ceil_div(VALUES, 64) * 32;
 constexpr int V_START = 2 * KEY_HEADS * KEY_DIM, Z_START = V_START + VALUES, B_START = Z_START + VALUES;
 constexpr int A_START = B_START + VALUE_HEADS, IN_WIDTH = A_START + VALUE_HEADS, LOG_WIDTH = IN_WIDTH - VALUES;
-constexpr int STRIP = 8 * WARPS, STRIPS = VALUE_DIM / STRIP;  // a block's columns of the matrix
 
 DEVICE int key_head_of(int head) { return TILED ? head % KEY_HEADS : head / GROUP; }
 DEVICE int value_head_of(int key_head, int n) { return TILED ? key_head + n * KEY_HEADS : key_head * GROUP + n; }
@@ -22,6 +21,12 @@ DEVICE int value_head_of(int key_head, int n) { return TILED ? key_head + n * KE
 // Returns the column of the inputs at which a head's q, k or v (part 0, 1 or 2) starts.
 DEVICE int first_column(int head, int part) {
   return part < 2 ? (part * KEY_HEADS + key_head_of(head)) * KEY_DIM : V_START + head * VALUE_DIM;
+}
+
+// Returns the place of a matrix's two rows and two columns from these even ones on. It has the first column's pair,
+// and then the second's. Eight columns of 16 rows lie together, so that a warp loads them at once.
+DEVICE float4* quad_at(float* matrix, int row, int column) {
+  return reinterpret_cast<float4*>(matrix) + column / 8 * (2 * KEY_DIM) + row / 2 * 4 + column % 8 / 2;
 }
 
 // A warp holds a head's q, k and v as six pairs in each lane, where pair n belongs to part n / 2. Lanes past the end of
@@ -72,93 +77,24 @@ DEVICE float warp_dot(const float2* a, const float2* b) {
   return warp_sum(fmaf(a[0].x, b[0].x, fmaf(a[0].y, b[0].y, fmaf(a[1].x, b[1].x, __fmul_rn(a[1].y, b[1].y)))));
 }
 
-// Normalises q and k, stores them as `Token::keys`, and gives their product.
-DEVICE float store_keys(const float2* q, float4* to) {
-  const float2* k = q + K;
-  const float q_scale = MAMBA ? 1 : inverse_root(__fmul_rn(warp_dot(q, q) + 1e-6f, KEY_DIM));
-  const float k_scale = MAMBA ? 1 : inverse_root(warp_dot(k, k) + 1e-6f), product = warp_dot(q, k);
-  UNROLL for (int n = 0; n < 2; n++) {
-    if (!has_pair(n)) continue;
-    to[32 * n + lane_id()] = {k[n].x * k_scale, k[n].y * k_scale, q[n].x * q_scale, q[n].y * q_scale};
+// These are the factors that normalise a head's q and k, of which a warp holds the first four pairs.
+struct KeyScales {
+  float q, k;
+
+  static DEVICE KeyScales of(const float2* pairs) {
+    if (MAMBA) return {1, 1};
+    return {inverse_root(__fmul_rn(warp_dot(pairs, pairs) + 1e-6f, KEY_DIM)),
+            inverse_root(warp_dot(pairs + K, pairs + K) + 1e-6f)};
   }
-  return product * q_scale * k_scale;
-}
+};
 
 struct __align__(16) Gates {
-  float decay, beta, overlap, skip;  // `overlap` is q . k
+  float decay, beta, overlap, skip;  // `overlap` is q . k, which only decode needs
 
   static DEVICE Gates of(float b, float a, float decay_rate, float dt_bias, float skip) {
     a += dt_bias;
     const float step = a > 20 ? a : log1pf(expf(a));
     return {expf(__fmul_rn(-decay_rate, step)), MAMBA ? step : __fdividef(1, 1 + fast_exp(-b)), 0, skip};
-  }
-};
-
-// Holds all that a block needs of one token.
-struct Token {
-  float4 keys[KEY_DIM / 2];  // a pair of k, then the same pair of q
-  float2 values[STRIP / 2];
-  Gates gates;
-};
-
-// Holds eight columns of a head's matrix in a warp's registers. With g = lane / 4 and t = lane % 4, a lane has columns
-// 2t and 2t + 1 of rows 16j + 2g and 16j + 2g + 1.
-struct State {
-  static constexpr int QUADS = KEY_DIM / 16;
-  float4 quads[QUADS];
-
-  static DEVICE float4* place(float* matrix, int strip) {
-    return reinterpret_cast<float4*>(matrix) + (strip * WARPS + warp_id()) * QUADS * 32 + lane_id();
-  }
-  DEVICE void load(float* matrix, int strip) {
-    UNROLL for (int j = 0; j < QUADS; j++) quads[j] = __ldcg(place(matrix, strip) + 32 * j);
-  }
-  DEVICE void store(float* matrix, int strip) const {
-    UNROLL for (int j = 0; j < QUADS; j++) place(matrix, strip)[32 * j] = quads[j];
-  }
-
-  // Returns the column of the strip whose output `advance` gives this lane. The first eight lanes cover them all.
-  static DEVICE int own_column() { return 8 * warp_id() + lane_id() % 4 * 2 + lane_id() / 4 % 2; }
-
-  // Updates the state with one token, and returns the token's output. The query is multiplied by the old state, and
-  // `overlap` makes up the difference. Its products, like the decay's, then depend on nothing new, and fill the time
-  // that the key's sums spend in shuffles.
-  DEVICE float advance(const Token& token) {
-    const Gates gates = token.gates;
-    const float2 value = token.values[4 * warp_id() + lane_id() % 4];
-    float4 keys[QUADS], by_key = {}, by_query = {};
-    UNROLL for (int j = 0; j < QUADS; j++) {
-      keys[j] = token.keys[8 * j + lane_id() / 4];
-      by_key = by_rows(keys[j].x, keys[j].y, quads[j], by_key);
-    }
-    float2 recalled = {by_key.x + by_key.z, by_key.y + by_key.w};
-    UNROLL for (int step = 4; step < 32 && !MAMBA; step *= 2) {
-      recalled.x += __shfl_xor_sync(~0u, recalled.x, step);
-      recalled.y += __shfl_xor_sync(~0u, recalled.y, step);
-    }
-    UNROLL for (int j = 0; j < QUADS; j++) {
-      float4& s = quads[j];
-      s = {__fmul_rn(s.x, gates.decay), __fmul_rn(s.y, gates.decay), __fmul_rn(s.z, gates.decay),
-           __fmul_rn(s.w, gates.decay)};
-      by_query = by_rows(keys[j].z, keys[j].w, s, by_query);
-    }
-    const float left = __fmul_rn(gates.beta, MAMBA ? value.x : fmaf(-gates.decay, recalled.x, value.x));
-    const float right = __fmul_rn(gates.beta, MAMBA ? value.y : fmaf(-gates.decay, recalled.y, value.y));
-    UNROLL for (int j = 0; j < QUADS; j++) {
-      quads[j] = by_rows(keys[j].x, keys[j].y, {left, right, left, right}, quads[j]);
-    }
-
-    const bool second = lane_id() / 4 % 2;
-    const float2 reads = {by_query.x + by_query.z, by_query.y + by_query.w};
-    float read = (second ? reads.y : reads.x) + __shfl_xor_sync(~0u, second ? reads.x : reads.y, 4);
-    UNROLL for (int step = 8; step < 32; step *= 2) read += __shfl_xor_sync(~0u, read, step);
-    if (MAMBA) read = fmaf(gates.skip, second ? value.y : value.x, read);
-    return fmaf(gates.overlap, second ? right : left, read);
-  }
-
- private:
-  static DEVICE float4 by_rows(float upper, float lower, float4 x, float4 sum) {
-    return {fmaf(upper, x.x, sum.x), fmaf(upper, x.y, sum.y), fmaf(lower, x.z, sum.z), fmaf(lower, x.w, sum.w)};
   }
 };
 

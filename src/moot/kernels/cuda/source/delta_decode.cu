@@ -7,7 +7,7 @@
 // What several blocks read is overwritten by the last of them to finish. The last block of a value head norms its
 // outputs, and writes its history and its part of the log. The last block of a key head logs its q and k.
 // Mamba-2's norm covers several heads, so it is left to mamba_finish.
-#include "delta.cuh"
+#include "delta_step.cuh"
 
 struct Args {
   Layer layer;

@@ -1,17 +1,11 @@
-// This kernel computes prefill's convolution, the norms of q and k, and the gates. A warp takes RUN rows of one key
-// head's q and k, or of 256 columns of v. The grid is (a row's warps / 4, 1 + the runs that do not open a segment).
+// This kernel computes prefill's convolution, and the norms of q and k. A warp takes RUN rows of one key head's q and k,
+// or of 256 columns of v. The grid is (a row's warps / 4, 1 + the runs that do not open a segment).
 //
 // Only a segment's first run reads a state slot, which an earlier segment may write. The blocks at y = 0 therefore take
 // all the first runs, in order, and leave each segment's last inputs in its target.
 #include "delta_segments.cuh"
 
-struct Args {
-  Layer layer;
-  Prepared out;
-  StateSegments segments;
-};
-
-static_assert(RUN >= PAST && RUN <= 32, "later runs reach no state_slot, and a lane takes a row's gates");
+static_assert(RUN >= PAST, "later runs must not reach back into a state slot");
 
 // A lane convolves four pairs of channels.
 class Channels {
@@ -36,27 +30,15 @@ class Channels {
       else load(segment.row + at, x);
       UNROLL for (int n = 0; n < 4; n++) inputs[n][i] = x[n];
     }
-    float overlap = 0;
     UNROLL for (int i = 0; i < RUN; i++) {
       if (first + i >= segment.length) break;
       const u64 row = segment.row + first + i;
       float2 x[4];
       UNROLL for (int n = 0; n < 4; n++) x[n] = filters[n](inputs[n] + i);
-      if (of_keys) {
-        const float product = store_keys(x, out.keys + (row * KEY_HEADS + index) * (KEY_DIM / 2));
-        if (lane_id() % RUN == i) overlap = product;
-      }
+      if (of_keys) store_keys(x, out.key(row, index));
       UNROLL for (int n = 0; n < 4; n++) {
         if (!of_keys && real[n]) *reinterpret_cast<float2*>(out.values + row * VALUES + columns[n] - V_START) = x[n];
       }
-    }
-    if (!of_keys || first + lane_id() % RUN >= segment.length) return;
-    NO_UNROLL for (int member = lane_id() / RUN; member < GROUP; member += 32 / RUN) {
-      const int head = value_head_of(index, member), row = segment.row + first + lane_id() % RUN;
-      const float* in = layer.row(row) + head;
-      const float skip = MAMBA ? layer.skip[head] : 0;
-      const Gates gates = Gates::of(in[B_START], in[A_START], layer.decay_rate[head], layer.dt_bias[head], skip);
-      out.gates[u64(row) * VALUE_HEADS + head] = {gates.decay, gates.beta, overlap, skip};
     }
   }
 
@@ -82,6 +64,15 @@ class Channels {
   int heads[4], channels[4], columns[4];
   Filter filters[4];
 
+  static DEVICE void store_keys(const float2* x, Half* key) {
+    const KeyScales scales = KeyScales::of(x);
+    UNROLL for (int n = 0; n < 4; n++) {
+      const float scale = n < K ? scales.q : scales.k;
+      Half* to = key + (n < K ? KEY_DIM : 0) + pair_index(n);
+      if (has_pair(n)) *reinterpret_cast<u32*>(to) = to_pair<BF16>(x[n].x * scale, x[n].y * scale);
+    }
+  }
+
   DEVICE void load(int row, float2* x) const {
     UNROLL for (int n = 0; n < 4; n++) x[n] = pair_at(layer.row(row) + columns[n]);
   }
@@ -105,7 +96,7 @@ KERNEL(128, 3) delta_prepare(const Args a) {
     const StateSegment segment = a.segments.each[i];
     const int later_runs = (segment.length - 1) / RUN;
     if (run <= later_runs) {
-      channels.prepare(segment, run * RUN, a.out);
+      channels.prepare(segment, run * RUN, a.tokens);
       if (!opens) return;
       channels.remember(segment);
     } else {

@@ -1,6 +1,9 @@
-// DeltaNet's prefill kernels share these arguments.
+// DeltaNet's prefill kernels share these arguments. They run the chunked form of the recurrence (arXiv 2406.06484), in
+// tiles of 16 tokens. A segment starts at a multiple of 16 in its sequence, so a token's tile depends on nothing else.
 #pragma once
 #include "delta.cuh"
+
+constexpr int TILE = 16;
 
 struct StateSegment {
   int row, length, source, target;  // a negative source is a state of zeros
@@ -11,9 +14,26 @@ struct StateSegments {
   StateSegment each[MAX_SEGMENTS];
 };
 
-// These arrays hold the fields of every row's `Token`.
+// A token's "error" is its value, less what the state at its tile's start recalls for its key. Mamba-2 recalls nothing.
+// Whatever a tile adds to the state and to its outputs is linear in its errors, and these are one token's factors.
+struct __align__(16) Factors {
+  Half update[TILE];  // of the errors, in what this token's key adds to the state at the tile's end
+  Half output[TILE];  // of the errors, in this token's output
+  float decay;        // of the state, from the tile's start to this token
+  float tile_decay;   // of the state, over the whole tile
+  float skip;         // of this token's value, in Mamba-2's output
+};
+
 struct Prepared {
-  float4* keys;   // [row][KEY_HEADS][KEY_DIM / 2]
-  float* values;  // [row][VALUES]; delta_scan puts the heads' outputs in their place
-  Gates* gates;   // [row][VALUE_HEADS]
+  Half* keys;        // [row][KEY_HEADS][k, q][KEY_DIM]
+  float* values;     // [row][VALUES]; delta_scan puts the heads' outputs in their place
+  Factors* factors;  // [row][VALUE_HEADS]
+
+  DEVICE Half* key(u64 row, int key_head) const { return keys + (row * KEY_HEADS + key_head) * 2 * KEY_DIM; }
+};
+
+struct Args {
+  Layer layer;
+  Prepared tokens;
+  StateSegments segments;
 };
