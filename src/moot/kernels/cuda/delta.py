@@ -21,11 +21,11 @@ DECODE_REGISTERS = 160
 PREPARE_RUN = 8
 """A warp of delta_prepare takes this many rows."""
 TILE = 16
-"""Prefill's recurrence takes this many tokens at a time. They are a page, so no prompt is cut inside a tile."""
+"""Prefill's recurrence takes a page of tokens at a time, and no prompt is cut inside one."""
 FACTORS_BYTES = 80
 """This is the size of `Factors` in delta_segments.cuh."""
 SCAN_WARPS = (1, 2, 4)
-"""A block of delta_scan multiplies with the fewest of these warps that leave it an SM. Each has 16 columns."""
+"""A block of delta_scan multiplies with the fewest of these warps that leave each block an SM."""
 SCAN_STAGES = 4
 
 
@@ -103,7 +103,7 @@ def gated_delta_rule(
         return out
 
     assert sum(segment.length for segment in batch.segments) == rows
-    keys = inputs.new_empty(rows, spec.num_key_heads, 2 * spec.key_dim, dtype=dtype)
+    keys = inputs.new_empty(rows, spec.num_key_heads, 2 * spec.key_dim, dtype=torch.int16)
     factors = inputs.new_empty(rows, heads, FACTORS_BYTES, dtype=torch.uint8)
     prepare, solve, scan, finish = _plan_prefill(launcher.target, shape)
     warps_per_row = spec.num_key_heads + ceil_div(columns, 256)

@@ -1,9 +1,9 @@
 // Prefill and decode share these parts of Gated DeltaNet. Every product that meets a sum is spelled out, so that each
 // inlined copy rounds alike.
 //
-// A head's "channels" are its q, k and v. Its part of a state slot holds the matrix, in the order of `quad_at`, then the
-// last PAST inputs of its channels, oldest first, and then the position at which the log starts. The log follows the
-// last head. `DeltaSpec` explains it.
+// A head's "channels" are its q, k and v. Its part of a state slot holds the matrix, in the order of `quad_at`, then
+// the last PAST inputs of its channels, oldest first, and then the position at which the log starts. The log follows
+// the last head. `DeltaSpec` explains it.
 //
 // With MAMBA, the same kernels run Mamba-2, with the differences that `MambaTerms` lists.
 #pragma once

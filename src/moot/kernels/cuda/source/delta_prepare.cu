@@ -1,5 +1,5 @@
-// This kernel computes prefill's convolution, and the norms of q and k. A warp takes RUN rows of one key head's q and k,
-// or of 256 columns of v. The grid is (a row's warps / 4, 1 + the runs that do not open a segment).
+// This kernel computes prefill's convolution, and the norms of q and k. A warp takes RUN rows of one key head's q and
+// k, or of 256 columns of v. The grid is (a row's warps / 4, 1 + the runs that do not open a segment).
 //
 // Only a segment's first run reads a state slot, which an earlier segment may write. The blocks at y = 0 therefore take
 // all the first runs, in order, and leave each segment's last inputs in its target.
@@ -69,7 +69,7 @@ class Channels {
     UNROLL for (int n = 0; n < 4; n++) {
       const float scale = n < K ? scales.q : scales.k;
       Half* to = key + (n < K ? KEY_DIM : 0) + pair_index(n);
-      if (has_pair(n)) *reinterpret_cast<u32*>(to) = to_pair<BF16>(x[n].x * scale, x[n].y * scale);
+      if (has_pair(n)) *reinterpret_cast<u32*>(to) = to_pair<WIDE_RANGE>(x[n].x * scale, x[n].y * scale);
     }
   }
 

@@ -1,6 +1,7 @@
-// This kernel runs prefill's recurrence on the tensor cores, a tile of tokens at a time. The state stays in float32, and
-// is rounded only as an operand. SCAN_WARPS of a block keep some columns of a head's matrix in registers, and take the
-// segments in order. As many again fetch later tiles into a ring of STAGES. The grid is (a head's blocks, value heads).
+// This kernel runs prefill's recurrence on the tensor cores, a tile of tokens at a time. The state stays in float32,
+// and is rounded only as an operand. SCAN_WARPS of a block keep some columns of a head's matrix in registers, and take
+// the segments in order. As many again fetch later tiles into a ring of STAGES. The grid is (a head's blocks, value
+// heads).
 #include "delta_segments.cuh"
 
 constexpr int THREADS = 32 * SCAN_WARPS, BLOCK_COLUMNS = 16 * SCAN_WARPS;
@@ -19,7 +20,7 @@ struct Square {
   float sums[2][4];
 
   DEVICE void round_into(u32 (&a)[4]) const {
-    UNROLL for (int i = 0; i < 4; i++) a[i] = to_pair<BF16>(sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1]);
+    UNROLL for (int i = 0; i < 4; i++) a[i] = to_pair<WIDE_RANGE>(sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1]);
   }
 
   // B has a row of 16 values for each token. It is summed along those rows, or else OVER_TOKENS.
@@ -27,8 +28,8 @@ struct Square {
   DEVICE void add_product(const u32 (&a)[4], const Half* row) {
     u32 b[4];
     load_matrices<OVER_TOKENS>(b, row + lane_id() / 8 % 2 * 8);
-    mma<BF16>(sums[0], a, b[0], b[OVER_TOKENS ? 2 : 1]);
-    mma<BF16>(sums[1], a, b[OVER_TOKENS ? 1 : 2], b[3]);
+    mma<WIDE_RANGE>(sums[0], a, b[0], b[OVER_TOKENS ? 2 : 1]);
+    mma<WIDE_RANGE>(sums[1], a, b[OVER_TOKENS ? 1 : 2], b[3]);
   }
 
   // Calls `visit(token, half, at)` for this lane's tokens, whose sums are at [half][at] and [half][at + 2].

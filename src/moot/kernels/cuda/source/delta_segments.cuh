@@ -5,6 +5,10 @@
 
 constexpr int TILE = 16;
 
+// The operands are float16, unless this is set. DeltaNet's corrections nearly cancel, so they need the precision, and
+// its keys and its state are bounded. Mamba-2 is the other way round, and takes bfloat16 where the model does.
+constexpr bool WIDE_RANGE = MAMBA && BF16;
+
 struct StateSegment {
   int row, length, source, target;  // a negative source is a state of zeros
 };

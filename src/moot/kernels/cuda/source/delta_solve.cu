@@ -1,5 +1,5 @@
-// This kernel finds the `Factors` of every tile at once, since they do not depend on the state. A warp takes one tile of
-// one key head. The grid is (key heads, the tiles of all the segments).
+// This kernel finds the `Factors` of every tile at once, since they do not depend on the state. A warp takes one tile
+// of one key head. The grid is (key heads, the tiles of all the segments).
 #include "delta_segments.cuh"
 
 // Entry [i][j] has the products of token j's key with token i's key and with its query.
@@ -9,7 +9,8 @@ using Overlaps = float2[TILE][TILE];
 DEVICE void multiply_keys(const Prepared& tokens, int first_row, int count, Overlaps& overlaps) {
   const int g = lane_id() / 4, t = lane_id() % 4;
   const auto load = [&](int token, int column) {
-    return token < count ? *reinterpret_cast<const uint2*>(tokens.key(first_row + token, blockIdx.x) + column) : uint2{};
+    const Half* from = tokens.key(first_row + token, blockIdx.x) + column;
+    return token < count ? *reinterpret_cast<const uint2*>(from) : uint2{};
   };
   float by_key[2][4] = {}, by_query[2][4] = {};
   UNROLL for (int step = 0; step < KEY_DIM / 16; step++) {
@@ -17,8 +18,8 @@ DEVICE void multiply_keys(const Prepared& tokens, int first_row, int count, Over
     const uint2 k[2] = {load(g, column), load(g + 8, column)};
     const uint2 q[2] = {load(g, KEY_DIM + column), load(g + 8, KEY_DIM + column)};
     UNROLL for (int n = 0; n < 2; n++) {
-      if (!MAMBA) mma<BF16>(by_key[n], {k[0].x, k[1].x, k[0].y, k[1].y}, k[n].x, k[n].y);
-      mma<BF16>(by_query[n], {q[0].x, q[1].x, q[0].y, q[1].y}, k[n].x, k[n].y);
+      if (!MAMBA) mma<WIDE_RANGE>(by_key[n], {k[0].x, k[1].x, k[0].y, k[1].y}, k[n].x, k[n].y);
+      mma<WIDE_RANGE>(by_query[n], {q[0].x, q[1].x, q[0].y, q[1].y}, k[n].x, k[n].y);
     }
   }
   UNROLL for (int i = 0; i < 8; i++) {
@@ -43,11 +44,13 @@ DEVICE void solve(const Overlaps& overlaps, Gates own_gates, Factors* out, int c
       output = fmaf(overlaps[i][j].y, updates[j], output);
     }
     updates[i] = beta * ((i == own ? 1 : 0) - recalled);
-    if (i < count) out[i * VALUE_HEADS].output[own] = to_half(fmaf(overlaps[i][i].y, updates[i], output));
+    if (i < count) out[i * VALUE_HEADS].output[own] = to_half<WIDE_RANGE>(fmaf(overlaps[i][i].y, updates[i], output));
     tile_decay *= step_decay;
     if (i == own) decay = tile_decay;
   }
-  UNROLL for (int i = 0; i < TILE; i++) if (i < count) out[i * VALUE_HEADS].update[own] = to_half(updates[i]);
+  UNROLL for (int i = 0; i < TILE; i++) {
+    if (i < count) out[i * VALUE_HEADS].update[own] = to_half<WIDE_RANGE>(updates[i]);
+  }
   if (own >= count) return;
   Factors& factors = out[own * VALUE_HEADS];
   factors.decay = decay;
