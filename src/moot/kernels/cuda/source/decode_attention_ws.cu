@@ -70,7 +70,7 @@ DEVICE void produce(const Args& a) {
 
 class Consumer {
  public:
-  DEVICE Consumer(const Args& a, int index) : a(a), index(index), products(index) {}
+  DEVICE Consumer(const Args& a, int index) : a(a), index(index), products(index), turns(index, 4) {}
 
   DEVICE void run() {
     wait_and_release();
@@ -88,6 +88,7 @@ class Consumer {
       }
       store_split(a.partials, item, sums, 16 * warp_id(), 0);
     }
+    turns.end(index);
   }
 
  private:
@@ -95,6 +96,7 @@ class Consumer {
   const Args& a;
   const int index;
   const Products products;
+  const Turns<> turns;
   float query_scales[2] = {};
   u32 step = 0;
 
@@ -133,6 +135,8 @@ class Consumer {
       UNROLL for (int i = 0; i < 2; i++) item.mask(softmaxes[i], 16 * warp_id(), first_key + i * TILE);
     }
     UNROLL for (int i = 0; i < 2; i++) softmaxes[i].find_references();
+    const bool takes_turns = item.rows * GROUP > 64;  // Otherwise the second consumer has no queries.
+    if (takes_turns) turns.take();
     UNROLL for (int i = 0; i < 2; i++) softmaxes[i].exponentiate();
     u32 weights[2][Softmax::STEPS][4];
     float totals[2][2];
@@ -145,6 +149,7 @@ class Consumer {
       products.with_values(values[n % AT_ONCE], weights[n % 2], step, n % 2 * TILE, n / 2 * COLUMNS);
     };
     UNROLL for (int n = 0; n < AT_ONCE; n++) start(n);
+    if (takes_turns) turns.pass();
     pipeline().keys.give_back(step);
     TileSummary summaries[2];
     float factors[2][2];
