@@ -129,8 +129,9 @@ def attend(
 
     width = heads.num_heads * heads.head_dim
     out = new_inputs(inputs, width, dtype)
-    merge = shape.plan("sparse_merge", (rows, ceil_div(width, 512 if shape.INT8 else 256)), 4)
-    launcher.run(merge, pages, inputs, sums, softmaxes, out, splits, split_tokens, is_prefill)
+    block_columns = 512 if shape.INT8 or splits == 1 else 256
+    merge = shape.plan("sparse_merge", (rows, ceil_div(width, block_columns)), 4, SPLITS=splits)
+    launcher.run(merge, pages, inputs, sums, softmaxes, out, split_tokens, is_prefill)
     return out
 
 

@@ -8,17 +8,18 @@ struct Args {
   const float* inputs;
   const float2 *sums, *softmaxes;
   u32* out;
-  int splits, split_tokens, for_prefill;
+  int split_tokens, for_prefill;
 };
 
-constexpr int PAIRS = INT8 ? 2 : 1, HEAD_PAIRS = HEAD_DIM / 2, OUT_PAIRS = ceil_div(HEADS * HEAD_PAIRS, 32) * 32;
+constexpr int PAIRS = INT8 || SPLITS == 1 ? 2 : 1;
+constexpr int HEAD_PAIRS = HEAD_DIM / 2, OUT_PAIRS = ceil_div(HEADS * HEAD_PAIRS, 32) * 32;
 
 KERNEL(128, 1) sparse_merge(const Args a) {
   wait_and_release();
   const int row = blockIdx.x, own = PAIRS * (128 * blockIdx.y + threadIdx.x);
   const int pair = min(own, HEADS * HEAD_PAIRS - PAIRS), head = pair / HEAD_PAIRS;
-  const int splits = ceil_div(a.pages.tokens_seen(row), a.split_tokens);
-  const u64 first = (u64(row) * HEADS + head) * a.splits;
+  const int splits = SPLITS == 1 ? 1 : ceil_div(a.pages.tokens_seen(row), a.split_tokens);
+  const u64 first = (u64(row) * HEADS + head) * SPLITS;
   float peak = -INF, total = 0, sums[2 * PAIRS] = {};
   _Pragma("unroll 16") for (int split = 0; split < splits; split++) peak = fmaxf(peak, a.softmaxes[first + split].x);
   _Pragma("unroll 16") for (int split = 0; split < splits; split++) {
