@@ -40,15 +40,19 @@ def row_numbers(spans: Sequence[Span]) -> "array[int]":
     for span in spans:
         values += array("i", [span.slot]) * span.length
     for span in spans:
-        values.extend(range(span.position, span.position + span.length))
+        values.frombytes(_positions(span).tobytes())
     if any(span.rope_offset or span.grids for span in spans):
         values.frombytes(np.concatenate([_rope_positions(span) for span in spans], 1).tobytes())
     return values
 
 
+def _positions(span: Span) -> NDArray[np.int32]:
+    return np.arange(span.position, span.position + span.length, dtype=np.int32)
+
+
 def _rope_positions(span: Span) -> NDArray[np.int32]:
     """Return the time, row and column of each of a span's positions."""
-    positions = np.arange(span.position, span.position + span.length, dtype=np.int32)
+    positions = _positions(span)
     axes = np.tile(positions + span.rope_offset, (3, 1))
     offset = span.rope_offset
     for grid in span.grids:
@@ -114,7 +118,9 @@ class Slots:
     def update(self, update: PageTableUpdate) -> None:
         if update.pages:
             columns = slice(update.index, update.index + len(update.pages))
-            self._tables[update.table][update.slot, columns] = self.integers(update.pages)
+            self._tables[update.table][update.slot, columns].copy_(
+                self.staged(update.pages), non_blocking=True
+            )
 
     def integers(self, values: Sequence[int]) -> Tensor:
         """Upload values as int32."""
