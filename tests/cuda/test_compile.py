@@ -127,7 +127,7 @@ def test_no_request_needs_a_program_that_start_up_did_not_build(tmp_path, chunk)
 
 @pytest.mark.parametrize("arch", [86, 90])
 @pytest.mark.parametrize(
-    ("output", "experts"), [("PROJECT", 0), ("UPDATE", 0), ("GATE", 0), ("GATE", 103), ("EXPERT", 512)]
+    ("output", "experts"), [("PROJECT", 0), ("UPDATE", 0), ("GATE", 0), ("GATE", 103), ("BFLOAT16", 512)]
 )
 def test_the_powers_of_two_meet_every_program_of_a_prefill_matmul(arch, output, experts):
     """The dry run at start-up tries only those numbers of tokens."""

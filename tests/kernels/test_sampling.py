@@ -1,4 +1,4 @@
-"""The sampler picks the reference's tokens."""
+"""The sampler picks the reference's tokens, and log-probabilities follow their definition."""
 
 import math
 
@@ -87,6 +87,15 @@ def test_each_row_has_its_own_settings(check, vocab):
 
 
 @pytest.mark.any_card
+@pytest.mark.parametrize("steps", [4, 1000])
+@pytest.mark.parametrize("setting", [{"top_p": 0.1}, {"top_k": 1500}], ids=str)
+def test_a_filter_cuts_a_long_list_at_the_right_token(check, rows, setting, steps):
+    """The logits are so flat that all of them are listed. With few steps between them, many are equal."""
+    logits = (torch.rand(rows, 9000) * steps).floor() / steps
+    check(sampling(logits, sampler_state(9000, setting)))
+
+
+@pytest.mark.any_card
 @pytest.mark.parametrize(("tail", "expected"), [(0.01, 0), (0.1, 1)])
 def test_a_tail_of_negligible_tokens_counts_toward_top_p(kernels, tail, expected):
     """The nucleus takes in token 1, which the noise favours, only once the tail dilutes token 0."""
@@ -167,3 +176,21 @@ def test_rows_of_drafts_give_what_steps_of_one_row_would(kernels, target, name):
     tokens, state, drafted = sample(kernels, state, drafted, [(2, 9, length), (5, 9, length)], slice(None))
     assert tokens == expected + [REJECTED] * (length - 2)
     assert torch.equal(state.seen, expected_state.seen) and torch.equal(drafted, table)
+
+
+@pytest.mark.parametrize(("vocab", "num_top"), [(1, 1), (7, 7), (7, 0), (5000, 20)])
+def test_scores_list_the_likeliest_tokens_in_order(kernels, vocab, num_top):
+    logits = (4 * torch.randn(3, vocab)).round()
+    logits[1, ::1024] += 30  # On a GPU, one thread has all of these.
+    logits[2, 1::2] = -math.inf
+    tokens = torch.tensor([vocab - 1, vocab // 2, REJECTED], dtype=torch.int32)
+    scores = kernels.score(logits.to(kernels.device), tokens.to(kernels.device), num_top)
+    for row, token, listed, logprobs, rank in zip(logits, tokens.tolist(), *scores, strict=True):
+        values = row.tolist()
+        top = sorted(range(vocab), key=lambda each, values=values: -values[each])[:num_top]
+        assert listed.tolist() == [token, *top]
+        expected = row.double().log_softmax(0)[[max(token, 0), *top]]
+        torch.testing.assert_close(logprobs.cpu().double(), expected, rtol=1e-6, atol=1e-5)
+        assert rank == 1 + sum(value > values[max(token, 0)] for value in values)
+    alone = kernels.score(logits[1:2].to(kernels.device), tokens[1:2].to(kernels.device), num_top)
+    assert torch.equal(alone.logprobs, scores.logprobs[1:2])

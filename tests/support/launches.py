@@ -158,6 +158,7 @@ def run_layer(kernels, layer):
         if phase is Phase.DECODE:
             logits = kernels.project(x, [matrix(151936, hidden, encoding="bf16")])
             kernels.sample(logits, SamplerState(table, table, table, table), batch, None)
+            kernels.score(logits, table, 5)
 
 
 def _mix(kernels, spec, cache, batch):

@@ -37,6 +37,7 @@ from moot.kernels.types import (
     Residual,
     RowRules,
     SamplerState,
+    Scores,
     StreamMixer,
     StreamUpdate,
 )
@@ -183,6 +184,13 @@ class Kernels(ABC):
         to its own had been generated, and gives `REJECTED` unless they are the tokens sampled before it.
         Every other token is counted in `state.seen` and written to the next position of `batch.token_table`,
         where `NOT_FINITE` becomes token 0.
+        """
+
+    @abstractmethod
+    def score(self, logits: Tensor, tokens: Tensor, num_top: int) -> Scores:
+        """Returns the log-probabilities of each row's token, and of its `num_top` likeliest ones.
+
+        Of equal logits the lower token comes first. A negative token is scored as token 0.
         """
 
     @abstractmethod

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -289,6 +290,17 @@ class RowRules:
     """uint8 [T, ceil(vocab / 8)], with a bit set for each allowed token."""
     penalised: Tensor
     """uint8 [T]. A row with 0 ignores its slot's penalties, but not its bias."""
+
+
+class Scores(NamedTuple):
+    """Each row has the token that was asked about, and then the likeliest ones in order."""
+
+    tokens: Tensor
+    """int32 [T, 1 + top]."""
+    logprobs: Tensor
+    """float32 [T, 1 + top]."""
+    ranks: Tensor
+    """int32 [T]. It is one more than the number of tokens that are likelier than the first."""
 
 
 @dataclass(frozen=True)

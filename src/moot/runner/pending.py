@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
 
 import torch
 from torch import Tensor
 
 from moot.core.plan import MTP_DRAFT, SampledToken, ScheduledRequest, StepResult
-from moot.core.request import Request, TokenRule
+from moot.core.request import Logprobs, Request, TokenRule
 from moot.kernels.types import REJECTED, Span
 from moot.runner.logprobs import PendingLogprobs
 from moot.runner.sampler import Sampler
@@ -47,7 +48,8 @@ class _Run:
 
     scheduled: ScheduledRequest
     rows: slice
-    logprobs: PendingLogprobs | None
+    logprobs: Callable[[], list[Logprobs]] | None
+    """If the request wants them, this reads them."""
 
 
 class PendingStep:
@@ -99,13 +101,13 @@ class PendingStep:
             self._done.synchronize()
         results = []
         for scheduled, blocks in self.scored:
-            scores = [entry for block in blocks for entry in block.read()]
+            scores = [entry for block in blocks for entry in block.read(scheduled.prompt_logprobs or 0)]
             results.append(StepResult(self._requests[scheduled.slot], scheduled, prompt_logprobs=scores))
         for tokens, runs in self._sampled:
             every_token = tokens.tolist()
             for run in runs:
                 own = list(takewhile(REJECTED.__ne__, every_token[run.rows]))
-                logprobs = run.logprobs.read() if run.logprobs else [None] * len(own)
+                logprobs = run.logprobs() if run.logprobs else [None] * len(own)
                 sampled = list(map(SampledToken, own, logprobs))
                 results.append(StepResult(self._requests[run.scheduled.slot], run.scheduled, sampled))
         return results
@@ -126,12 +128,29 @@ class PendingStep:
             values = values.index_select(0, index)
             rows = rows.index_select(1, index)
         sampled = self._sampler.sample(values, rows, rules)
-        runs = []
-        for scheduled, place in places:
-            num_top = self._requests[scheduled.slot].sampling.logprobs
-            logprobs = None if num_top is None else PendingLogprobs(values[place], sampled[place], num_top)
-            runs.append(_Run(scheduled, place, logprobs))
+        readers = self._score(values, sampled, places)
+        runs = [_Run(scheduled, place, readers.get(scheduled.slot)) for scheduled, place in places]
         self._sampled.append((sampled.to("cpu", non_blocking=True), runs))
+
+    def _score(
+        self, logits: Tensor, sampled: Tensor, places: Sequence[tuple[ScheduledRequest, slice]]
+    ) -> dict[int, Callable[[], list[Logprobs]]]:
+        """Score in one call the rows of the requests that want it. Return a reader for each slot."""
+        wanted: list[int] = []
+        parts = {}
+        for scheduled, place in places:
+            if (num_top := self._requests[scheduled.slot].sampling.logprobs) is not None:
+                first = len(wanted)
+                wanted += range(place.start, place.stop)
+                parts[scheduled.slot] = num_top, slice(first, len(wanted))
+        if not wanted:
+            return {}
+        if len(wanted) < len(logits):
+            index = self._slots.integers(wanted)
+            logits = logits.index_select(0, index)
+            sampled = sampled.index_select(0, index)
+        pending = self._sampler.score(logits, sampled, max(num_top for num_top, _ in parts.values()))
+        return {slot: partial(pending.read, *part) for slot, part in parts.items()}
 
     def _drafts(self, scheduled: ScheduledRequest) -> Sequence[int]:
         if scheduled.slot not in self._mtp_drafts:

@@ -14,6 +14,7 @@ from moot.core.sampling import SamplingParams
 from moot.kernels.base import Kernels
 from moot.kernels.types import Batch, Phase, RowRules, SamplerState, Setting
 from moot.quant.encoding import ceil_div
+from moot.runner.logprobs import PendingLogprobs
 from moot.runner.slots import Slots, upload
 
 NO_PENALTIES = (0.0, 0.0, 1.0)
@@ -71,6 +72,9 @@ class Sampler:
         """Sample each row under its rule. The result is that of `Kernels.sample`."""
         batch = self._slots.batch(Phase.DECODE, rows)
         return self._kernels.sample(logits, self._state, batch, self._upload_rules(rules))
+
+    def score(self, logits: Tensor, tokens: Tensor, num_top: int) -> PendingLogprobs:
+        return PendingLogprobs(self._kernels, logits, tokens, num_top)
 
     def draft(self, logits: Tensor, batch: Batch) -> None:
         """Sample drafts with the filters and noise of the tokens they guess, but no bias or penalty."""

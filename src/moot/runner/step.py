@@ -45,6 +45,8 @@ class Runner:
         widths = memory.pools.table_widths(memory.max_model_len)
         self._slots = Slots(config.max_num_seqs, memory.max_model_len, widths, kernels.device)
         self._sampler = Sampler(kernels, self._slots, model.vocab_size, drafts=model.mtp_head is not None)
+        # Gathering the ranks' logits holds several copies of them.
+        self._scored_rows = MAX_DECODE_ROWS // (1 if config.tensor_parallel_size == 1 else 4)
         self._drafter = None
         if head := model.mtp_head:
             self._drafter = MtpDrafter(head, copier.cache.caches[-1], kernels, self._slots, self._sampler)
@@ -174,14 +176,13 @@ class Runner:
         """Score the token after each row of a chunk. The prompt's last row has none: it is sampled."""
         count = span.length - 1 if scheduled.samples else span.length
         tokens = self._slots.token_table[span.slot, span.position + 1 :][:count]
-        block_rows = MAX_DECODE_ROWS // 4  # Scoring holds four copies of a block's logits.
-        blocks = []
-        for start in range(0, count, block_rows):
-            targets = tokens[start : start + block_rows]
-            row = span.row + start
-            logits = self._model.logits(hidden[row : row + len(targets)])
-            blocks.append(PendingLogprobs(logits, targets, scheduled.prompt_logprobs or 0))
-        return blocks
+        rows = hidden[span.row : span.row + count]
+
+        def score(block: slice) -> PendingLogprobs:
+            logits = self._model.logits(rows[block])
+            return self._sampler.score(logits, tokens[block], scheduled.prompt_logprobs or 0)
+
+        return [score(slice(at, at + self._scored_rows)) for at in range(0, count, self._scored_rows)]
 
     def _dry_run(self, memory: MemoryPlan) -> None:
         """Run a pass of every size class, in both phases. Small ones reuse the memory of large ones."""
@@ -197,4 +198,5 @@ class Runner:
                 if self._drafter:
                     self._drafter.dry_run(hidden.residual, batch)
                 if count <= MAX_DECODE_ROWS:
-                    self._sampler.sample(self._model.logits(hidden.normed), rows, [])
+                    logits = self._model.logits(hidden.normed)
+                    self._sampler.score(logits, self._sampler.sample(logits, rows, []), 0)

@@ -383,6 +383,16 @@ class _Sampler:
 
     def trials(self) -> Iterator[Trial]:
         yield "decode", self._error
+        yield "log-probabilities", self._error_of_scores
+
+    def _error_of_scores(self) -> float:
+        logits = self._logits[:1]
+        tokens = torch.zeros(1, dtype=torch.int32, device=logits.device)
+        expected = self._bench.reference.score(logits, tokens, 2)
+        with self._bench.on_the_card():
+            scores = self._bench.kernels.score(logits, tokens, 2)
+        differences = (ours.float() - theirs for ours, theirs in zip(scores, expected, strict=True))
+        return max(each.abs().nan_to_num(torch.inf).max().item() for each in differences)
 
     def _error(self) -> float:
         draws = range(len(self._SETTINGS))

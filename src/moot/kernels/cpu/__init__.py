@@ -20,7 +20,7 @@ from moot.kernels.cpu.cores import available_cores
 from moot.kernels.cpu.interface import MAX_HEAD_DIM, address, native_batch, native_norm
 from moot.kernels.cpu.library import InstructionSet, instruction_sets
 from moot.kernels.cpu.packing import Packer, PanelMatrix, padded
-from moot.kernels.reference import drafting
+from moot.kernels.reference import drafting, sampling
 from moot.kernels.specs import (
     SILU,
     Activation,
@@ -49,6 +49,7 @@ from moot.kernels.types import (
     Routing,
     RowRules,
     SamplerState,
+    Scores,
     StreamMixer,
     StreamUpdate,
 )
@@ -292,6 +293,9 @@ class CpuKernels(StagedKernels):
             sampled.data_ptr(),
         )
         return sampled
+
+    def score(self, logits: Tensor, tokens: Tensor, num_top: int) -> Scores:
+        return sampling.score(logits, tokens, num_top)
 
     def join(self, table: Matrix, batch: Batch, residual: Tensor, spec: JoinSpec) -> Activations:
         joined = drafting.join(self.embed(table, batch, 1.0), residual, spec)

@@ -54,6 +54,7 @@ from moot.kernels.types import (
     Routing,
     RowRules,
     SamplerState,
+    Scores,
     StreamMixer,
     StreamUpdate,
 )
@@ -116,7 +117,7 @@ class CudaKernels(StagedKernels):
             return self._rms_norm(residual, norm, phase)
         shape = (update.routing.weights.numel(), _padded(residual.shape[1]))
         expert_outputs = residual.new_empty(shape, dtype=torch.bfloat16)
-        prefill.multiply(self._launcher, "EXPERT", gemm, expert_outputs)
+        prefill.multiply(self._launcher, "BFLOAT16", gemm, expert_outputs)
         return self._rms_norm(residual, norm, phase, expert_outputs, update.routing, scale)
 
     def add_normed(
@@ -129,6 +130,15 @@ class CudaKernels(StagedKernels):
         self, values: Tensor, streams: int, update: StreamUpdate | None, norm: Norm, phase: Phase
     ) -> Activations:
         return mixing.add(self._launcher, self.dtype, values, streams, update, norm, phase)
+
+    def mix_streams(self, normed: Activations, mixer: StreamMixer) -> tuple[Activations, Tensor | None]:
+        """A prompt's logits are as wide as all its streams, so they cross memory in 16 bits."""
+        if normed.phase is Phase.DECODE:
+            return super().mix_streams(normed, mixer)
+        gemm = self._gemm(self.gate_up_act(normed, None, mixer.down), [mixer.up])
+        logits = torch.empty_like(normed.values, dtype=torch.bfloat16)
+        prefill.multiply(self._launcher, "BFLOAT16", gemm, logits)
+        return self.weigh_streams(normed, logits, mixer)
 
     def weigh_streams(
         self, normed: Activations, logits: Tensor, mixer: StreamMixer
@@ -210,6 +220,9 @@ class CudaKernels(StagedKernels):
 
     def sample(self, logits: Tensor, state: SamplerState, batch: Batch, rules: RowRules | None) -> Tensor:
         return sampling.sample(self._launcher, logits, state, batch, rules)
+
+    def score(self, logits: Tensor, tokens: Tensor, num_top: int) -> Scores:
+        return sampling.score(self._launcher, logits, tokens, num_top)
 
     def join(self, table: Matrix, batch: Batch, residual: Tensor, spec: JoinSpec) -> Activations:
         joined = lookup.join(self._launcher, self.dtype, tiled(table), batch, residual, spec)

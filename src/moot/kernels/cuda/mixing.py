@@ -11,9 +11,8 @@ from moot.kernels.types import Activations, Phase, StreamMixer, StreamUpdate
 WARPS = 16
 
 
-def plan(name: str, dtype: torch.dtype, values: Tensor, streams: int, **defines: int) -> Launch:
-    """Plans a kernel that includes streams.cuh, given float32 [T, streams * hidden]."""
-    tokens, width = values.shape
+def plan(name: str, dtype: torch.dtype, tokens: int, width: int, streams: int, **defines: int) -> Launch:
+    """Plans a kernel that includes streams.cuh. `width` is that of all the streams together."""
     shape = {"STREAMS": streams, "WIDTH": width // streams, "WARPS": WARPS}
     return Launch(Program.of(name, BF16=int(dtype == torch.bfloat16), **shape, **defines), (tokens, 1), WARPS)
 
@@ -29,7 +28,7 @@ def add(
 ) -> Activations:
     out = new_inputs(values, values.shape[1], dtype)
     added = (update.output, update.gates) if update else (None, None)
-    launch = plan("streams_add", dtype, values, streams)
+    launch = plan("streams_add", dtype, len(values), values.shape[1], streams)
     launcher.run(launch, values, *added, norm.weight, out, phase is Phase.PREFILL, float(norm.eps))
     return Activations(out, phase)
 
@@ -37,8 +36,11 @@ def add(
 def weigh(
     launcher: Launcher, dtype: torch.dtype, normed: Activations, logits: Tensor, mixer: StreamMixer
 ) -> tuple[Activations, Tensor | None]:
-    out = new_inputs(logits, logits.shape[1] // mixer.streams, dtype)
-    gates = None if mixer.gates is None else logits.new_empty(len(logits), mixer.streams)
-    launch = plan("streams_weigh", dtype, logits, mixer.streams, GATED=int(gates is not None))
-    launcher.run(launch, normed.values, logits, mixer.gates, out, gates, normed.phase is Phase.PREFILL)
+    """The logits are float32 in decode. In prefill they are bfloat16, and padded as `normed` is."""
+    tokens, width = len(logits), mixer.up.shape[0]
+    out = new_inputs(logits, width // mixer.streams, dtype)
+    gates = None if mixer.gates is None else logits.new_empty(tokens, mixer.streams, dtype=torch.float32)
+    options = {"GATED": int(gates is not None), "PREFILL": int(normed.phase is Phase.PREFILL)}
+    launch = plan("streams_weigh", dtype, tokens, width, mixer.streams, **options)
+    launcher.run(launch, normed.values, logits, mixer.gates, out, gates)
     return Activations(out, normed.phase), gates

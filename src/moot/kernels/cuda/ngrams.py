@@ -40,9 +40,9 @@ def add(
     batch: Batch,
 ) -> None:
     records = packed_pages(cache, batch)
-    gate = mixing.plan("ngram_gate", dtype, values, spec.streams)
+    gate = mixing.plan("ngram_gate", dtype, len(values), values.shape[1], spec.streams)
     launcher.run(gate, records, inputs, spec.match_weight, values, float(spec.eps))
-    convolve = mixing.plan("ngram_convolve", dtype, values, spec.streams)._replace(
+    convolve = mixing.plan("ngram_convolve", dtype, len(values), values.shape[1], spec.streams)._replace(
         grid=(len(values), spec.streams)
     )
     launcher.run(convolve, records, spec.conv, values, len(spec.conv), spec.dilation)

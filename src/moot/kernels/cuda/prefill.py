@@ -11,7 +11,7 @@ from moot.kernels.cuda.routing import Rule, local_experts
 from moot.kernels.cuda.target import Launch, Launcher, Program, Target
 from moot.quant.encoding import ceil_div
 
-Output = Literal["PROJECT", "UPDATE", "GATE", "EXPERT", "UNGATED"]
+Output = Literal["PROJECT", "UPDATE", "GATE", "BFLOAT16", "UNGATED"]
 """Says what becomes of the product, as in prefill_tile.cuh."""
 
 BLOCKS_PER_SM = {32: 4, 64: 3, 128: 2}
@@ -21,7 +21,7 @@ MAX_HOPPER_STAGES = 8
 MAX_CHUNKS = 5
 CHUNKS = (4, 2, 1)
 """A block with an SM of Hopper to itself takes the most steps to a stage that leave room for three stages."""
-STAGED_TOKEN_BYTES = {"GATE": 4 * 36, "EXPERT": 4 * 68, "UNGATED": 4 * 68}
+STAGED_TOKEN_BYTES = {"GATE": 4 * 36, "BFLOAT16": 4 * 68, "UNGATED": 4 * 68}
 """A 16-bit output passes through this much shared memory for each token, as in prefill_sums.cuh."""
 SHORT_SHAPES = ((1, 32), (1, 64), (1, 128), (2, 128))
 """A short prompt's dense matmul takes the first of these bands and widths that leaves each block an SM.

@@ -1,9 +1,9 @@
-"""Launches the sampler: a scan of the vocabulary on every SM, a block for each row to pick, and a commit."""
+"""Launches the sampler, and the kernel that computes log-probabilities."""
 
 from torch import Tensor
 
 from moot.kernels.cuda.target import Launch, Launcher, Program, packed
-from moot.kernels.types import Batch, RowRules, SamplerState
+from moot.kernels.types import Batch, RowRules, SamplerState, Scores
 from moot.quant.encoding import ceil_div
 
 RUNS = 1024
@@ -13,6 +13,7 @@ RUNS = 1024
 def sample(
     launcher: Launcher, logits: Tensor, state: SamplerState, batch: Batch, rules: RowRules | None
 ) -> Tensor:
+    """Scan the vocabulary on every SM, pick with a block for each row, and then commit the picks."""
     rows, vocab_size = logits.shape
     tokens = batch.token_table
     picks = tokens.new_empty(rows)
@@ -32,3 +33,13 @@ def sample(
     launcher.run(pick, adjusted, picks, lists)
     launcher.run(commit, adjusted, picks)
     return picks
+
+
+def score(launcher: Launcher, logits: Tensor, tokens: Tensor, num_top: int) -> Scores:
+    assert logits.is_contiguous() and tokens.is_contiguous()
+    rows, vocab_size = logits.shape
+    shape = rows, 1 + num_top
+    scores = Scores(tokens.new_empty(shape), logits.new_empty(shape), tokens.new_empty(rows))
+    launch = Launch(Program.of("score", BF16=0), (rows, 1), warps=RUNS // 32)
+    launcher.run(launch, logits, tokens, *scores, vocab_size, num_top)
+    return scores

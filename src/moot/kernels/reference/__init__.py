@@ -38,6 +38,7 @@ from moot.kernels.types import (
     Routing,
     RowRules,
     SamplerState,
+    Scores,
     StreamMixer,
     StreamUpdate,
 )
@@ -183,6 +184,9 @@ class ReferenceKernels(StagedKernels):
 
     def sample(self, logits: Tensor, state: SamplerState, batch: Batch, rules: RowRules | None) -> Tensor:
         return sampling.sample(logits, state, batch, rules)
+
+    def score(self, logits: Tensor, tokens: Tensor, num_top: int) -> Scores:
+        return sampling.score(logits, tokens, num_top)
 
     def join(self, table: Matrix, batch: Batch, residual: Tensor, spec: JoinSpec) -> Activations:
         return Activations(drafting.join(self.embed(table, batch, 1.0), residual, spec), batch.phase)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moot.kernels.types import NOT_FINITE, REJECTED, Batch, RowRules, SamplerState
+from moot.kernels.types import NOT_FINITE, REJECTED, Batch, RowRules, SamplerState, Scores
 
 
 def gumbel_noise(key: int, position: int, vocab_size: int) -> Tensor:
@@ -71,3 +71,19 @@ def sample(logits: Tensor, state: SamplerState, batch: Batch, rules: RowRules | 
         state.seen[slot, max(pick, 0)] += 2
         picks.append(pick)
     return torch.tensor(picks, dtype=torch.int32, device=logits.device)
+
+
+def score(logits: Tensor, tokens: Tensor, num_top: int) -> Scores:
+    rows = [_score_row(row, token, num_top) for row, token in zip(logits, tokens.split(1), strict=True)]
+    return Scores(*(torch.stack(column) for column in zip(*rows, strict=True)))
+
+
+def _score_row(logits: Tensor, token: Tensor, num_top: int) -> tuple[Tensor, Tensor, Tensor]:
+    # PyTorch orders a reduction by its input's shape and alignment. A copy of the row fixes both.
+    logprobs = logits.clone().log_softmax(0)
+    least = logits.topk(max(num_top, 1)).values[-1]
+    (likely,) = (~(logits < least)).nonzero(as_tuple=True)
+    top = likely[logits[likely].argsort(descending=True, stable=True)[:num_top]]
+    listed = torch.cat([token, top.int()])
+    rank = 1 + (logits > logits[token.clamp_min(0)]).sum()
+    return listed, logprobs[listed.clamp_min(0)], rank.int()

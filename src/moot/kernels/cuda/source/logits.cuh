@@ -22,7 +22,19 @@ struct __align__(8) Candidate {
   static DEVICE Candidate of_rank(u64 rank) { return {from_key(rank >> 32), int(~u32(rank))}; }
 };
 
-// This is a row's Gumbel noise, as reference/sampling.py defines it. The candidate with the highest noisy rank is drawn.
+// Gives each of a block's RUNS threads the MAXIMUM of their values, or else the sum.
+template <bool MAXIMUM, class T>
+DEVICE T block_reduce(T x) {
+  __shared__ T parts[RUNS / 32];
+  x = MAXIMUM ? warp_max(x) : warp_sum(x);
+  __syncthreads();
+  if (lane_id() == 0) parts[warp_id()] = x;
+  __syncthreads();
+  return MAXIMUM ? warp_max(parts[lane_id()]) : warp_sum(parts[lane_id()]);
+}
+
+// This is a row's Gumbel noise, as reference/sampling.py defines it. The candidate with the highest noisy rank is
+// drawn.
 struct Noise {
   u64 key;
   int position;

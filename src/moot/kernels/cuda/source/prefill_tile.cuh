@@ -10,11 +10,11 @@
 #include "weights.cuh"
 
 enum Output {
-  PROJECT,  // float32 out = scale * y
-  UPDATE,   // float32 out += scale * y
-  GATE,     // bfloat16 out = activate(first y) * second y, in prompt order; the bands are of different matrices
-  EXPERT,   // bfloat16 out = y
-  UNGATED,  // bfloat16 out = activate(y), in prompt order
+  PROJECT,   // float32 out = scale * y
+  UPDATE,    // float32 out += scale * y
+  GATE,      // bfloat16 out = activate(first y) * second y, in prompt order; the bands are of different matrices
+  BFLOAT16,  // bfloat16 out = y
+  UNGATED,   // bfloat16 out = activate(y), in prompt order
 };
 
 struct Args {
@@ -31,7 +31,7 @@ struct Args {
   int early_experts;  // L2 fetches this many experts while the tokens are still being routed
 
   DEVICE void prefetch() const {
-    if (!EXPERTS || OUTPUT == EXPERT) return;
+    if (!EXPERTS || OUTPUT == BFLOAT16) return;
     first.prefetch(early_experts * 4 * bands(), steps);
     if (OUTPUT == GATE) second.prefetch(early_experts * 4 * bands(), steps);
   }

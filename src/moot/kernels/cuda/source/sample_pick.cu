@@ -11,16 +11,6 @@ struct Args {
   Candidate* lists;  // [rows][vocab]
 };
 
-template <bool MAXIMUM>
-DEVICE u64 block_reduce(u64 x) {
-  __shared__ u64 parts[RUNS / 32];
-  x = MAXIMUM ? warp_max(x) : warp_sum(x);
-  __syncthreads();
-  if (lane_id() == 0) parts[warp_id()] = x;
-  __syncthreads();
-  return MAXIMUM ? warp_max(parts[lane_id()]) : warp_sum(parts[lane_id()]);
-}
-
 // Returns the highest threshold at which `enough` still holds, to `bits` bits.
 template <class Test>
 DEVICE float highest(Test enough, int bits = 32) {
@@ -38,7 +28,8 @@ struct List {
 
   // Returns the highest score such that the items that reach it add up to `needed`, by number or by probability mass.
   DEVICE float threshold(u64 needed, bool by_mass) const {
-    if (size > 64) return highest([&](u32 bound) { return sum_from(bound, by_mass) >= needed; });
+    if (size > 4 * RUNS) return bisect_one_bin(needed, by_mass);
+    if (size > 64) return bisect(needed, by_mass);
     u64 key = 0;  // The list is short enough for each warp to try a score or two.
     NO_UNROLL for (int i = warp_id(); i < size; i += RUNS / 32) {
       const u32 bound = to_key(items[i].score);
@@ -48,8 +39,37 @@ struct List {
     return key ? from_key(key) : -INF;
   }
 
-  DEVICE u64 sum_from(u32 bound, bool by_mass) const {
-    return block_reduce<false>(own_sum(bound, by_mass, threadIdx.x, RUNS));
+  DEVICE float bisect(u64 needed, bool by_mass) const {
+    const auto sum_from = [&](u32 bound) { return block_reduce<false>(own_sum(bound, by_mass, threadIdx.x, RUNS)); };
+    return highest([&](u32 bound) { return sum_from(bound) >= needed; });
+  }
+
+  // A histogram of a long list shows in which bin the threshold lies. Each thread then moves that bin's items to the
+  // front of its own, and only those are read again.
+  DEVICE float bisect_one_bin(u64 needed, bool by_mass) const {
+    __shared__ u64 bins[RUNS];
+    const auto bin_of = [](float score) { return int(fminf(-64 * score, RUNS - 1)); };
+    bins[threadIdx.x] = 0;
+    __syncthreads();
+    for (int i = threadIdx.x; i < size; i += RUNS) {
+      atomicAdd(bins + bin_of(items[i].score), by_mass ? mass(items[i].score) : 1ull);
+    }
+    __syncthreads();
+    int bin = 0;
+    u64 above = 0;
+    NO_UNROLL for (int step = RUNS / 2; step; step /= 2) {
+      const u64 sum = block_reduce<false>(threadIdx.x < bin + step ? bins[threadIdx.x] : 0);
+      if (sum < needed) bin += step, above = sum;
+    }
+    int own_end = threadIdx.x;
+    for (int i = threadIdx.x; i < size; i += RUNS) {
+      if (const Candidate item = items[i]; bin_of(item.score) == bin) {
+        items[i] = items[own_end];
+        items[own_end] = item;
+        own_end += RUNS;
+      }
+    }
+    return List{items, own_end}.bisect(needed - above, by_mass);
   }
 
   DEVICE u64 own_sum(u32 bound, bool by_mass, int first, int stride) const {
