@@ -33,5 +33,5 @@ KERNEL(WS_THREADS, 1) prefill_attention_ws(const Args a) {
     }
     flash.finish(stage);
   };
-  divide_labour<56>(produce, attend);
+  divide_labour<40>(produce, attend);
 }
