@@ -21,6 +21,8 @@ MAX_UNBATCHED = 8
 """This many tokens are one operand of the tensor cores. A dense matrix takes more in decode_batch.cuh."""
 WARPS_PER_SM = 16
 MAX_CHUNK = 6
+BYTE_WIDE_STEP = 1024
+"""A step of a tile takes at least this many bytes if its weights have eight bits or more."""
 OVERLAP_TOKENS = 4
 """Up to this many, a step is mostly latency, and the two expert kernels share each SM so that the second
 can fetch its weights during the first. With more they stream, and each is faster with the SM to itself."""
@@ -150,6 +152,12 @@ def _plan_split_k(target: Target, name: str, variant: Variant, most: int) -> Lau
     shape = {"WARPS": warps, "SPLIT_K_GROUPS": split_k_groups, "CHUNK": chunk, "COLUMNS": columns}
     if routed:
         shape["EARLY_EXPERTS"] = variant.early_experts(target, most)
+    if registers == 72 and tiling.staged_bytes >= BYTE_WIDE_STEP:
+        # Such weights spill there, and a reload queues behind all of them. Each has the faster remedy.
+        if tiling.encoding.startswith("Encoding<E4M3,"):
+            shape["UNROLLED"] = 0
+        elif most == 1:
+            registers = 80
     program = variant.program(name, **shape, REGISTERS=registers)
     return Launch(program, (blocks, 1), split_k_groups * warps, shared_bytes)
 

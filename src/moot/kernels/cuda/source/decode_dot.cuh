@@ -9,6 +9,10 @@
 #include "decode_operands.cuh"
 #include "decode_sums.cuh"
 
+#ifndef UNROLLED
+#define UNROLLED 1  // Unrolling a chunk's steps takes more registers.
+#endif
+
 // A stage holds a chunk of the weights, then of each token. The padding spreads tokens over the banks.
 constexpr int INPUT_STRIDE = 128 * CHUNK + 16, STAGE_BYTES = Matrices::CHUNK_BYTES + COLUMNS * INPUT_STRIDE;
 constexpr int LANES_PER_COLUMN = 32 / COLUMNS;
@@ -63,7 +67,7 @@ class WarpDot {
       const char* area = stage_area(chunk % 2);
       await_copies<1>();
       __syncwarp();
-      part.for_each_step(chunk, [&](int step) {
+      part.for_each_step<UNROLLED>(chunk, [&](int step) {
         const auto decode = [&](int m, u32 (&a)[4][4]) { Matrices::decode(area, step, m, a); };
         running.add(area + Matrices::CHUNK_BYTES + 128 * step, decode);
       });

@@ -54,12 +54,13 @@ struct Part {
   DEVICE int length_of(int chunk) const { return min(CHUNK, end - start_of(chunk)); }
 
   // Calls `visit(step)` for each step of a chunk, counting from 0.
-  template <class Visit>
+  template <bool UNROLLS = true, class Visit>
   DEVICE void for_each_step(int chunk, Visit visit) const {
     const int steps = length_of(chunk);
-    if (ARCH >= 75 && steps == CHUNK) {
+    constexpr bool HAS_WHOLE_FORM = ARCH >= 75 && (UNROLLS || CHUNK == 1);
+    if (HAS_WHOLE_FORM && steps == CHUNK) {
       UNROLL for (int step = 0; step < CHUNK; step++) visit(step);
-    } else if (ARCH < 75 || CHUNK > 1) {
+    } else if (!HAS_WHOLE_FORM || CHUNK > 1) {
       NO_UNROLL for (int step = 0; step < steps; step++) visit(step);
     }
   }
