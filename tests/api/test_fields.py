@@ -25,7 +25,7 @@ def test_tokenize_and_detokenize(server):
     assert server.json("/detokenize", raw) == {"prompt": "é<|im_end|>"}
     assert server.post("/detokenize", {"tokens": [10**6]}).status_code == 400
     server.json(CHAT, WITH_TOOLS[CHAT])
-    assert server.json("/tokenize", WITH_TOOLS[CHAT])["tokens"] == server.engine.requests[-1].prompt
+    assert server.json("/tokenize", WITH_TOOLS[CHAT])["tokens"] == list(server.engine.requests[-1].prompt)
 
 
 def test_sampling_fields_lie_over_the_models_defaults(server):

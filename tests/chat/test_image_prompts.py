@@ -50,7 +50,7 @@ def processed(processor, messages, template_kwargs=None, **kwargs):
 
 def assert_same_tokens(frontend, prompt, theirs):
     tokens = theirs["input_ids"][0]
-    assert prompt.tokens == tokens
+    assert list(prompt.tokens) == tokens
     placeholders = [n for n, token in enumerate(tokens) if token == frontend.engine.info.images.token_id]
     assert [n for placed in prompt.images for run in placed.runs for n in run] == placeholders
 

@@ -229,7 +229,7 @@ def test_ordinary_requests_match_transformers(name):
             **kwargs,
         )
         assert render(name, messages, tools=tools, chat_template_kwargs=kwargs) == oracle.decode(expected)
-        assert encode(name, messages, tools=tools, chat_template_kwargs=kwargs) == expected
+        assert list(encode(name, messages, tools=tools, chat_template_kwargs=kwargs)) == expected
 
 
 @pytest.mark.weights
@@ -240,7 +240,9 @@ def test_real_tokenizers_match_transformers(model):
     folder = resolve(model, weights=False)
     chat, oracle = ChatFormat(folder, ChatConfig()), AutoTokenizer.from_pretrained(folder)
     tokens, *_ = chat.encode(read_conversation(ORDINARY[1:]))
-    assert tokens == oracle.apply_chat_template(ORDINARY[1:], add_generation_prompt=True, return_dict=False)
+    assert list(tokens) == oracle.apply_chat_template(
+        ORDINARY[1:], add_generation_prompt=True, return_dict=False
+    )
     spelled = b"".join(map(chat.tokenizer.token_bytes, tokens)).decode()
     assert spelled == oracle.apply_chat_template(ORDINARY[1:], add_generation_prompt=True, tokenize=False)
 
@@ -255,7 +257,7 @@ def test_sentencepiece_style_tokenizers(tmp_path):
     oracle.add_special_tokens(["<s>", tokenizers.AddedToken("[END]", lstrip=True, rstrip=True)])
     oracle.save(str(tmp_path / "tokenizer.json"))
     tokenizer, text = Tokenizer(tmp_path), "a<s>a aé [END] a"
-    assert tokenizer.encode_rendered(text) == oracle.encode(text).ids
+    assert tokenizer.encode_rendered(text).tolist() == oracle.encode(text).ids
     assert b"".join(map(tokenizer.token_bytes, tokenizer.encode(text))).decode() == " a<s>a aé[END]a"
     assert tokenizer.encode_rendered("<s>" + tokenizer.escape("<s>")).count(0) == 1
 

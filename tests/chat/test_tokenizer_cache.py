@@ -34,7 +34,7 @@ def test_a_growing_prompt_has_the_librarys_tokens(monkeypatch, tmp_path, span_ch
     cached, rng, text = tokenizer.Tokenizer(tmp_path), random.Random(0), ""
     for _ in range(60):
         text = text[: len(text) - rng.randrange(5)] + "".join(rng.choices(FRAGMENTS, k=9))
-        assert cached.encode_rendered(text) == oracle.encode(text).ids
+        assert cached.encode_rendered(text).tolist() == oracle.encode(text).ids
 
 
 def test_the_cache_drops_what_was_used_least_recently():

@@ -100,7 +100,7 @@ class _Writer(OpenAIWriter):
         reply = self._generation.replies[chunk.index]
         if self._begins(chunk):
             opening = {"index": chunk.index, "delta": {"role": "assistant", "content": ""}}
-            prompt = {"prompt_token_ids": reply.prompt} if request.return_token_ids else {}
+            prompt = {"prompt_token_ids": list(reply.prompt)} if request.return_token_ids else {}
             yield self._chunk([opening | {"finish_reason": None}], **prompt)
         delta = self._fields(chunk.events) if chunk.events else {}
         for call in delta.get("tool_calls", ()):
@@ -136,7 +136,7 @@ class _Writer(OpenAIWriter):
         return self._body(
             choices,
             prompt_logprobs=self._logprobs.prompt(replies[0].prompt_logprobs),
-            prompt_token_ids=replies[0].prompt if request.return_token_ids else None,
+            prompt_token_ids=list(replies[0].prompt) if request.return_token_ids else None,
         )
 
     def _fields(self, events: Sequence[Event]) -> dict[str, Any]:

@@ -106,7 +106,7 @@ class Frontend:
 
     def chat_tokens(self, conversation: Conversation, cache_salt: str = "") -> list[int]:
         """Return a conversation's tokens, its images' included, even if they overflow the context."""
-        return self.format.encode(conversation, sight=self._sight(conversation, cache_salt)).tokens
+        return list(self.format.encode(conversation, sight=self._sight(conversation, cache_salt)).tokens)
 
     def chat_prompt(self, conversation: Conversation, cache_salt: str = "") -> Prompt:
         sight = self._sight(conversation, cache_salt)

@@ -1,7 +1,8 @@
 """Converts text to token ids and back, and keeps control tokens out of users' text."""
 
 import re
-from collections.abc import Callable, Iterable
+from array import array
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
@@ -87,8 +88,7 @@ class Tokenizer:
             )
             or "(?!)"
         )
-        self._cache: SizedCache[str, tuple[int, ...]] = SizedCache(CACHED_CHARS)
-        self._ids: dict[int, int] = {}  # cached tokens share one int object for each id
+        self._cache: SizedCache[str, array[int]] = SizedCache(CACHED_CHARS)
 
     @property
     def named_tokens(self) -> dict[str, str]:
@@ -163,14 +163,14 @@ class Tokenizer:
         self._check(text)
         return self._encode_piece(self.escape(text))
 
-    def encode_rendered(self, text: str) -> list[int]:
-        """Tokenize a template's output.
+    def encode_rendered(self, text: str) -> "array[int]":
+        """Tokenize a template's output, into an array that the engine can take without converting each token.
 
         No token crosses a control token, so the piece from one to the next is cached. So is each span of many
         pieces, which saves an agent's next turn from searching its whole history for control tokens.
         """
         self._check(text)
-        tokens: list[int] = []
+        tokens = array("I")
         start = 0
         while (end := self._span_end(text, start)) is not None:
             tokens += self._cached(text[start:end], self._encode_span)
@@ -187,9 +187,9 @@ class Tokenizer:
         second = next(islice(matches, 1, None), None)
         return second.start() if second else None
 
-    def _encode_span(self, span: str) -> list[int]:
+    def _encode_span(self, span: str) -> "array[int]":
         starts = [0, *(match.start() for match in self._control.finditer(span)), len(span)]
-        tokens: list[int] = []
+        tokens = array("I")
         for start, end in pairwise(starts):
             tokens += self._cached(span[start:end], self._encode_piece)
         return tokens
@@ -201,11 +201,10 @@ class Tokenizer:
                 f"the prompt has more than {MAX_CHARS:,} characters; shorten it", param="prompt"
             )
 
-    def _cached(self, text: str, encode: Callable[[str], list[int]]) -> tuple[int, ...]:
+    def _cached(self, text: str, encode: Callable[[str], Sequence[int]]) -> "array[int]":
         tokens = self._cache.get(text)
         if tokens is None:
-            fresh = encode(text)
-            tokens = tuple(map(self._ids.setdefault, fresh, fresh))
+            tokens = array("I", encode(text))
             self._cache.put(text, tokens, len(text) + _ENTRY_CHARS)
         return tokens
 

@@ -35,7 +35,7 @@ _RESERVED = {"messages", "tools", "add_generation_prompt", "self"}
 class EncodedChat(NamedTuple):
     """This holds a prompt's tokens, what it implies about reasoning in the reply, and its images."""
 
-    tokens: list[int]
+    tokens: Sequence[int]
     thinking: Thinking
     images: Sequence[PlacedImage] = ()
 

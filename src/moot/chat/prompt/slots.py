@@ -5,9 +5,12 @@ Escaping breaks any "<|" in users' text, so they cannot write a slot.
 """
 
 import re
+from array import array
 from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any
+
+import numpy as np
 
 from moot.chat.conversation import Message
 from moot.chat.images.reader import PromptImage
@@ -64,21 +67,23 @@ def fill_slots(
     return "".join(filled) + last, ordered
 
 
-def place_images(tokens: list[int], images: Sequence[PromptImage]) -> tuple[list[int], list[PlacedImage]]:
+def place_images(
+    tokens: "array[int]", images: Sequence[PromptImage]
+) -> tuple["array[int]", list[PlacedImage]]:
     """Repeat each tile's one placeholder for all of its tokens, and note where they stand."""
-    token_id = images[0].token_id
-    if tokens.count(token_id) != sum(entry.image.shape[0] for entry in images):
+    positions = np.flatnonzero(np.asarray(tokens) == images[0].token_id).tolist()
+    if len(positions) != sum(entry.image.shape[0] for entry in images):
         raise _unplaceable()
-    prompt: list[int] = []
+    remaining = iter(positions)
+    prompt = array(tokens.typecode)
     placed = []
     start = 0
     for entry in images:
         runs = []
-        for _ in range(entry.image.shape[0]):
-            position = tokens.index(token_id, start)
+        for position in islice(remaining, entry.image.shape[0]):
             prompt += tokens[start:position]
             runs.append(range(len(prompt), len(prompt) + entry.tokens_per_tile))
-            prompt += [token_id] * entry.tokens_per_tile
+            prompt += tokens[position : position + 1] * entry.tokens_per_tile
             start = position + 1
         placed.append(PlacedImage(entry.image, runs))
     return prompt + tokens[start:], placed
