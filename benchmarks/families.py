@@ -64,7 +64,7 @@ def decode_limit(engine: Engine, context: int, requests: int = 1) -> float:
 
 
 def matmul_flops(engine: Engine) -> float:
-    return 2 * token_weights(engine.source, engine.source)
+    return 2 * sum(token_weights(engine.source, engine.source))
 
 
 def mixer_flops(engine: Engine, tokens: int) -> float:

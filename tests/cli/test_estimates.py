@@ -21,18 +21,18 @@ def estimate(capsys, model, card, *words):
 @pytest.mark.parametrize(
     ("model", "layers", "cache", "context", "row", "measured", "error"),
     [
-        ("coder-nvfp4", None, "int8", 100_000, DECODE, 318, 0.05),
-        ("coder-nvfp4", None, "int8", 100_000, PREFILL, 15_377, 0.05),
-        ("hybrid-nvfp4", None, "int8", 100_000, PREFILL, 36_478, 0.05),
-        ("coder-nvfp4", None, "16bit", 32_768, DECODE, 405, 0.05),
-        ("coder-nvfp4", None, "16bit", 32_768, PREFILL, 29_795, 0.05),
-        ("coder-fp8", None, "16bit", 1024, DECODE, 521, 0.05),
-        ("coder-fp8", None, "16bit", 8192, PREFILL, 55_315, 0.05),
-        ("hybrid-nvfp4", None, "16bit", 32_768, DECODE, 530, 0.15),
-        ("coder-nvfp4", None, "16bit", 512, PREFILL, 36_356, 0.2),
-        ("gpt-oss-20b", None, "16bit", 1024, DECODE, 581, 0.15),
-        ("qwen3-235b-fp8", 8, "16bit", 1024, DECODE, 843, 0.15),
-        ("deepseek-r1-nvfp4", 9, "16bit", 1024, DECODE, 345, 0.15),
+        ("coder-nvfp4", None, "int8", 100_000, DECODE, 329, 0.05),
+        ("coder-nvfp4", None, "int8", 100_000, PREFILL, 15_210, 0.05),
+        ("hybrid-nvfp4", None, "int8", 100_000, PREFILL, 45_332, 0.05),
+        ("coder-nvfp4", None, "16bit", 32_768, DECODE, 411, 0.05),
+        ("coder-nvfp4", None, "16bit", 32_768, PREFILL, 28_532, 0.05),
+        ("coder-fp8", None, "16bit", 1024, DECODE, 519, 0.05),
+        ("coder-fp8", None, "16bit", 8192, PREFILL, 53_819, 0.05),
+        ("hybrid-nvfp4", None, "16bit", 32_768, DECODE, 575, 0.15),
+        ("coder-nvfp4", None, "16bit", 512, PREFILL, 37_765, 0.2),
+        ("gpt-oss-20b", None, "16bit", 1024, DECODE, 556, 0.15),
+        ("qwen3-235b-fp8", 8, "16bit", 1024, DECODE, 800, 0.15),
+        ("deepseek-r1-nvfp4", 9, "16bit", 1024, DECODE, 330, 0.15),
     ],
 )
 def test_it_gives_h100_rows_that_set_none_of_its_rates(
@@ -47,11 +47,11 @@ def test_it_gives_h100_rows_that_set_none_of_its_rates(
 
 
 def test_offloaded_experts_take_the_hosts_time_and_the_links(capsys, monkeypatch):
-    """These were measured with 11.7 GiB of experts on a host whose memory gave 114 GB/s."""
-    monkeypatch.setattr(hardware, "_measured_bandwidth", lambda threads: 114)
-    held = "--host-memory-gb", 128, "--cpu-offload-gb", 11.7, "--kv-cache-dtype", "16bit", "--max-model-len"
-    assert estimate(capsys, "coder-nvfp4", "h100", *held, 1024)[DECODE] == pytest.approx(94, rel=0.1)
-    assert estimate(capsys, "coder-nvfp4", "h100", *held, 8192)[PREFILL] == pytest.approx(23_963, rel=0.1)
+    """These were measured with 12.1 GiB of experts on a host whose memory gave 118 GB/s."""
+    monkeypatch.setattr(hardware, "_measured_bandwidth", lambda threads: 118)
+    held = "--host-memory-gb", 128, "--cpu-offload-gb", 12.1, "--kv-cache-dtype", "16bit", "--max-model-len"
+    assert estimate(capsys, "coder-nvfp4", "h100", *held, 1024)[DECODE] == pytest.approx(85.7, rel=0.1)
+    assert estimate(capsys, "coder-nvfp4", "h100", *held, 8192)[PREFILL] == pytest.approx(25_039, rel=0.1)
 
 
 @pytest.mark.parametrize(

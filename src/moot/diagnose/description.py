@@ -97,12 +97,15 @@ def token_bytes(whole: ModelSource, rank: ModelSource) -> tuple[float, int]:
     return routed * _chosen_share(whole), sum(weight.nbytes for weight in read) - routed
 
 
-def token_weights(whole: ModelSource, rank: ModelSource) -> float:
-    """Return how many weights a rank multiplies a prompt's token by. Few such tokens reach the head."""
-    share = _chosen_share(whole)
+def token_weights(whole: ModelSource, rank: ModelSource) -> tuple[float, int]:
+    """Return how many weights a rank multiplies a prompt's token by: of routed experts, and of the rest.
+
+    Few such tokens reach the head.
+    """
     in_layers = {WeightRole.ATTENTION, WeightRole.ROUTER, WeightRole.MLP}
     matrices = [weight for weight in _main_weights(rank) if weight.use in in_layers]
-    return sum(_count(weight) * (share if _is_routed(weight) else 1) for weight in matrices)
+    routed = sum(_count(weight) for weight in matrices if _is_routed(weight))
+    return routed * _chosen_share(whole), sum(map(_count, matrices)) - routed
 
 
 def cache_bytes(rank: ModelSource, plan: MemoryPlan, context: int) -> float:

@@ -62,10 +62,12 @@ _BLACKWELL = _AMPERE._replace(layer_cycles=_HOPPER.layer_cycles)
 """It has Ampere's code, with dependent launch."""
 _CODES = {70: _VOLTA, 75: _TURING, 80: _AMPERE, 90: _HOPPER, 100: _BLACKWELL}
 
-_FLOAT16_LAYER_US = 8
+_FLOAT16_LAYER_US = 4
 """Float16 adds three small kernels to a layer, which took this long on the H100."""
-_RECURRENCE_SHARE = 0.25
-"""DeltaNet's prefill reaches this share of the H100's float32 peak."""
+_RECURRENCE_SHARE = 0.65
+"""DeltaNet's prefill, with its convolution and its norm, reaches this share of the H100's float32 peak."""
+_VOLTA_RECURRENCE_SHARE = 0.25
+"""This is assumed for a V100, whose stand-in for `mma` spends its time on shuffles."""
 
 
 def rates_of(chip: Chip, float16: bool) -> Rates:
@@ -76,11 +78,12 @@ def rates_of(chip: Chip, float16: bool) -> Rates:
         return cycles / (1 / peak + 1 / others)
 
     extra_cycles = _FLOAT16_LAYER_US * H100.boost_mhz if float16 or chip.arch < 80 else 0
+    recurrence_share = _RECURRENCE_SHARE if chip.arch >= 75 else _VOLTA_RECURRENCE_SHARE
     return Rates(
         rate(chip.tensor_operations(), code.matmul),
         rate(chip.tensor_operations(), code.attention),
         rate(chip.tensor_operations(int8=True), code.int8_attention),
         cycles * code.decode_attention,
-        cycles * chip.float32_operations * _RECURRENCE_SHARE,
+        cycles * chip.float32_operations * recurrence_share,
         (code.layer_cycles + extra_cycles) / chip.hertz,
     )
