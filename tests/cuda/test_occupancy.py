@@ -7,7 +7,7 @@ import pytest
 
 from moot.kernels.cuda.decode import WARPS_PER_SM
 from tests.support.cards import TARGETS
-from tests.support.compilers import exhausted
+from tests.support.compilers import exhausted, stack_bytes
 from tests.support.launches import by_file, launches_of, usual_dtype
 
 T4 = 75
@@ -49,3 +49,16 @@ def test_decode_attention_has_its_blocks(arch):
 def test_the_down_projection_of_one_token_starts_beside_its_gate(arch):
     gate, mix = (largest(arch, file, COLUMNS=1) for file in ("decode_gate.cu", "decode_mix.cu"))
     assert not exhausted(TARGETS[arch], gate, mix)
+
+
+@pytest.mark.parametrize("layer", ["Qwen3-Coder", "DeepSeek-R1"])
+def test_the_gate_of_a_few_tokens_spills_no_register(layer):
+    """A spilled value is reloaded behind all the weights in flight, which cost FP8 experts 5% of a step."""
+    gates = by_file(launches_of(layer, TARGETS[90], usual_dtype(TARGETS[90])))["decode_gate.cu"]
+    programs = {launch.program for launch in gates if constants(launch)["REGISTERS"] < 128}
+    assert programs and not any(stack_bytes(program, 90) for program in programs)
+
+
+def test_hoppers_prefill_attention_spills_only_what_its_loop_does_not_read():
+    """Six values wait on the stack for the end of a block's walk. Any more would be the loop's own."""
+    assert stack_bytes(largest(90, "prefill_attention_ws.cu").program, 90) <= 24

@@ -14,7 +14,17 @@ from moot.core.errors import ConfigError, ContextOverflowError, EngineError, Out
 from moot.core.request import TokenRule
 from moot.runner.pending import PendingStep
 from tests.support.checkpoints import case_folder
-from tests.support.engines import DEVICES, Positional, Reply, alone, engine_for, request, together, tokens_of
+from tests.support.engines import (
+    DEVICES,
+    Positional,
+    Reply,
+    alone,
+    engine_for,
+    request,
+    results,
+    together,
+    tokens_of,
+)
 
 PROMPT, EOS = [5, 6, 7, 8], 2
 
@@ -49,6 +59,14 @@ def test_seeds_and_choices(engine):
 
     assert reply(seed=1) == reply(seed=1)
     assert len({reply(seed=1), reply(seed=2), reply(1, seed=1), reply(), reply()}) == 5
+
+
+def test_each_request_of_a_step_gets_its_own_number_of_log_probabilities(engine):
+    counts = [None, 0, 7, None, 2]
+    requests = [request([9 + n], temperature=0, max_tokens=20, logprobs=top) for n, top in enumerate(counts)]
+    for top, each, outputs in zip(counts, requests, together(engine, requests), strict=True):
+        assert {output.logprobs and len(output.logprobs.top) for output in outputs} == {top}
+        assert results(outputs) == results(alone(engine, each))
 
 
 def test_samples_follow_the_reported_probabilities(engine):

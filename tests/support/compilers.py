@@ -88,6 +88,10 @@ def barriers_in(text):
     return int(re.search(r"used (\d+) barriers", text)[1])
 
 
+def stack_bytes(program, arch):
+    return int(re.search(r"(\d+) bytes stack frame", report(program, arch))[1])
+
+
 def demand(launch, target):
     """What one block takes, by the assembler's report."""
     text = report(launch.program, target.arch)
