@@ -116,13 +116,6 @@ class KvCache:
             return None
         return sum(each.demand(sequence, hit, self._found(each, sequence, hit)) for each in self.managers)
 
-    def surely_fits(self, sequence: Sequence, headroom: int) -> bool:
-        """Return whether the sequence has room whatever is cached, which takes no pass over its pages."""
-        if self._windows and not self._windows.has_room(sequence):
-            return False
-        most = pages_for(sequence.num_known) + 2 * self.pool.sizes["states"]  # its own state, and a snapshot
-        return most + headroom <= self.pool.num_free
-
     def admit(self, sequence: Sequence, hit: int) -> None:
         """Hold and reserve what the sequence needs. It may run once `resume` has started it."""
         resuming = _Resuming(dict.fromkeys(TIERS, hit), [])

@@ -211,8 +211,6 @@ class Scheduler:
 
     def _may_start(self, sequence: Sequence, hit: int, refused: abc.Sequence[Sequence] = ()) -> bool:
         """Return whether the sequence has room, and may take it ahead of those that were refused."""
-        if not refused and self.cache.surely_fits(sequence, self._headroom):
-            return True
         demand = self.cache.demand(sequence, hit)
         if demand is None:
             return False
