@@ -2,11 +2,14 @@
 
 import math
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
 
 from moot.core.errors import CheckpointError
+from moot.kernels.cpu import CpuKernels
+from moot.kernels.cpu.library import instruction_sets
 from tests.support.kernels import same_bits
 from tests.support.mixers import Recurrence, delta_inputs, delta_spec, mamba_spec
 
@@ -56,19 +59,30 @@ def test_rounding_does_not_build_up_over_a_run_of_like_tokens(check):
     check(operation)
 
 
-@pytest.mark.parametrize("make", [delta_spec, mamba_spec])
-def test_cutting_a_prompt_between_pages_changes_no_bit(kernels, make):
-    spec = make()
-    inputs = [delta_inputs(spec, 170), delta_inputs(spec, 5)]
+def assert_cuts_change_no_bit(kernels, spec, *ends):
+    """The prompt goes in five segments with these ends. The middle three share a pass with another prompt."""
+    inputs = [delta_inputs(spec, ends[-1]), delta_inputs(spec, 5)]
     whole, cut = Recurrence(kernels, spec, inputs), Recurrence(kernels, spec, inputs)
-    expected = whole.prompt((0, 0, 170, None, 0))
-    parts = [
-        cut.prompt((0, 0, 16, None, 4)),
-        cut.prompt((1, 0, 5, None, 6), (0, 16, 16, 4, 4), (0, 32, 48, 4, 5), (0, 80, 16, 5, 4))[5:],
-        cut.prompt((0, 96, 74, 4, 0)),
-    ]
+    expected = whole.prompt((0, 0, ends[-1], None, 0))
+    slots = (None, 4), (4, 4), (4, 5), (5, 4), (4, 0)
+    first, *middle, last = (
+        (0, start, end - start, *pair) for (start, end), pair in zip(pairwise((0, *ends)), slots, strict=True)
+    )
+    parts = [cut.prompt(first), cut.prompt((1, 0, 5, None, 6), *middle)[5:], cut.prompt(last)]
     assert same_bits(torch.cat(parts), expected)
     assert same_bits(cut.cache.data[0], whole.cache.data[0])
+
+
+@pytest.mark.parametrize("make", [delta_spec, mamba_spec])
+def test_cutting_a_prompt_between_pages_changes_no_bit(kernels, make):
+    assert_cuts_change_no_bit(kernels, make(), 16, 32, 80, 96, 170)
+
+
+@pytest.mark.parametrize("instruction_set", instruction_sets())
+@pytest.mark.parametrize("make", [delta_spec, mamba_spec])
+def test_on_the_cpu_a_cut_anywhere_changes_no_bit(instruction_set, make):
+    kernels = CpuKernels(torch.bfloat16, threads=2, instruction_set=instruction_set, activation_terms=3)
+    assert_cuts_change_no_bit(kernels, make(), 1, 3, 21, 22, 90)
 
 
 @pytest.mark.any_card
@@ -143,6 +157,8 @@ def test_a_sequence_that_is_not_finite_shows_it_and_disturbs_no_other(kernels):
     spoiled = torch.cat([prompts, replies]).isnan().any(-1)
     assert spoiled[[4, 5, 6, 7, 8, 18]].all()  # A GPU also spoils the earlier tokens of the same page.
     assert not spoiled[[*range(9, 18), 19]].any()
+    if isinstance(kernels, CpuKernels):
+        assert not spoiled[:4].any()
 
 
 @pytest.mark.any_card
